@@ -5,11 +5,12 @@ use std::fmt;
 use std::iter::once;
 use std::marker::PhantomData;
 
-use allcomm_engine::raw::{self, Ownership, Raw};
-use allcomm_types::{Datatype, Layout, Op, Plain, Reducible, Result};
+use allcomm_engine::raw::{self, Field, Fold, Ownership};
+use allcomm_types::{Accumulable, Datatype, Layout, Op, Plain, Result};
 
 use crate::buffer::{Buffer, BufferMut, OnDevice};
 use crate::communicator::Communicator;
+use crate::mixed_fields::{Fields, FieldsMut};
 
 /// The plan by which ranks fill each other's ghost cells, from [`Grid::halo`](crate::Grid::halo) or
 /// [`indexed`](Self::indexed).
@@ -52,6 +53,12 @@ pub struct Halo<T: Plain> {
 #[must_use = "only finishing an exchange writes its result"]
 #[derive(Debug)]
 pub struct Exchange<'a, T: Plain>(&'a mut Halo<T>);
+
+/// How an `op` reduces cells of `T`.
+#[inline]
+fn fold_with<T: Accumulable>(op: Op) -> Fold {
+    Fold { op, component: T::allcomm_component() }
+}
 
 impl<T: Plain> Halo<T> {
     pub(crate) fn new(raw: raw::Halo) -> Self {
@@ -98,18 +105,22 @@ impl<T: Plain> Halo<T> {
     }
 
     #[inline]
-    fn run<'a>(&mut self, fields: impl Iterator<Item = Raw<'a>>, op: Option<Op>) -> Result<()> {
-        // SAFETY: each is a buffer of `T` that describes itself, and that the caller has borrowed mutably.
-        unsafe { self.abandon_started().exchange(fields, op) }
+    fn run<'a>(
+        &mut self,
+        fields: impl Iterator<Item = impl Field<'a>>,
+        fold: Option<Fold>,
+    ) -> Result<()> {
+        // SAFETY: each is a buffer that describes itself, holds `T` unless it names its type, and that the caller has borrowed mutably.
+        unsafe { self.abandon_started().exchange(fields, fold) }
     }
 
     fn start<'a>(
         &mut self,
-        fields: impl Iterator<Item = Raw<'a>>,
-        op: Option<Op>,
+        fields: impl Iterator<Item = impl Field<'a>>,
+        fold: Option<Fold>,
     ) -> Result<Exchange<'_, T>> {
-        // SAFETY: each is a buffer of `T` that describes itself, and that the caller has borrowed.
-        unsafe { self.abandon_started().start(fields, op) }?;
+        // SAFETY: each is a buffer that describes itself, holds `T` unless it names its type, and that the caller has borrowed.
+        unsafe { self.abandon_started().start(fields, fold) }?;
         Ok(Exchange(self))
     }
 
@@ -133,11 +144,31 @@ impl<T: Plain> Halo<T> {
         self.run(fields.iter_mut().map(|field| field.raw_mut()), None)
     }
 
+    /// [`exchange`](Self::exchange) for a tuple of fields of any types, in one message to each neighbour.
+    ///
+    /// None needs to have the halo's type. Neighbours must pass the same types in the same order, and one cell of each field
+    /// may have 16 KiB in all.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut halo = allcomm::Grid::new(&world, [64], [true])?.halo::<f64>(1, allcomm::Stencil::Star)?;
+    /// let mut velocity = vec![[0.0f64; 3]; halo.layout().len()];
+    /// let mut material = vec![7u8; halo.layout().len()];
+    /// material[0] = 0;
+    /// halo.exchange_mixed((&mut velocity, &mut material))?;
+    /// assert_eq!(material[0], 7);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn exchange_mixed<Types>(&mut self, mut fields: impl FieldsMut<Types>) -> Result<()> {
+        self.run(fields.describe_mut(), None)
+    }
+
     /// The reverse of [`exchange`](Self::exchange): folds each ghost into the cell that it is filled from, and leaves the
     /// ghosts alone.
     ///
     /// A cell takes its ghosts in order of rank, and one rank's in an order that depends only on the plan, so the bits
-    /// are the same on every run, on the host and on a GPU. Any operator but the average serves.
+    /// are the same on every run, on the host and on a GPU. Any operator but the average serves. A cell that is an array, such
+    /// as `[f64; 3]`, is reduced component by component.
     ///
     /// ```
     /// # let world = allcomm::init()?;
@@ -150,30 +181,30 @@ impl<T: Plain> Halo<T> {
     /// ```
     pub fn accumulate(&mut self, field: &mut (impl BufferMut<T> + ?Sized), op: Op) -> Result<()>
     where
-        T: Reducible,
+        T: Accumulable,
     {
-        self.run(once(field.raw_mut()), Some(op))
+        self.run(once(field.raw_mut()), Some(fold_with::<T>(op)))
     }
 
     /// [`accumulate`](Self::accumulate) for several fields.
     pub fn accumulate_many(&mut self, fields: &mut [impl BufferMut<T>], op: Op) -> Result<()>
     where
-        T: Reducible,
+        T: Accumulable,
     {
-        self.run(fields.iter_mut().map(|field| field.raw_mut()), Some(op))
+        self.run(fields.iter_mut().map(|field| field.raw_mut()), Some(fold_with::<T>(op)))
     }
 
     fn enqueue(
         &mut self,
         fields: &mut [impl OnDevice<T> + BufferMut<T>],
-        op: Option<Op>,
+        fold: Option<Fold>,
     ) -> Result<()> {
         let is_any_foreign = fields.iter().any(|field| field.is_foreign());
         let ownership = if is_any_foreign { Ownership::Foreign } else { Ownership::Ours };
         let raws = fields.iter_mut().map(|field| field.raw_mut());
         // SAFETY: each is a buffer of `T` that describes itself. Their later uses and their release follow their
         // streams and any graph.
-        unsafe { self.abandon_started().enqueue_exchange(raws, op, ownership) }?;
+        unsafe { self.abandon_started().enqueue_exchange(raws, fold, ownership) }?;
         for field in fields {
             field.note_write();
         }
@@ -208,6 +239,19 @@ impl<T: Plain> Halo<T> {
         self.enqueue(fields, None)
     }
 
+    /// Enqueues an [`exchange_mixed`](Self::exchange_mixed), whose fields must all be on a GPU.
+    pub fn enqueue_exchange_mixed<Types>(
+        &mut self,
+        mut fields: impl FieldsMut<Types>,
+    ) -> Result<()> {
+        let ownership = fields.ownership();
+        // SAFETY: each is a buffer that describes itself and its type. The engine refuses any that is not on a GPU, and there
+        // their later uses and their release follow their streams and any graph.
+        unsafe { self.abandon_started().enqueue_exchange(fields.describe_mut(), None, ownership) }?;
+        fields.note_writes();
+        Ok(())
+    }
+
     /// Enqueues an [`accumulate`](Self::accumulate).
     pub fn enqueue_accumulate(
         &mut self,
@@ -215,9 +259,9 @@ impl<T: Plain> Halo<T> {
         op: Op,
     ) -> Result<()>
     where
-        T: Reducible,
+        T: Accumulable,
     {
-        self.enqueue(&mut [field], Some(op))
+        self.enqueue(&mut [field], Some(fold_with::<T>(op)))
     }
 
     /// [`enqueue_accumulate`](Self::enqueue_accumulate) for several fields.
@@ -227,9 +271,9 @@ impl<T: Plain> Halo<T> {
         op: Op,
     ) -> Result<()>
     where
-        T: Reducible,
+        T: Accumulable,
     {
-        self.enqueue(fields, Some(op))
+        self.enqueue(fields, Some(fold_with::<T>(op)))
     }
 
     /// Sends the cells of an [`exchange`](Self::exchange), so that they travel while the program computes.
@@ -266,6 +310,14 @@ impl<T: Plain> Halo<T> {
         self.start(fields.iter().map(|field| field.raw()), None)
     }
 
+    /// Sends the cells of an [`exchange_mixed`](Self::exchange_mixed), which [`Exchange::finish_mixed`] ends.
+    pub fn start_exchange_mixed<Types>(
+        &mut self,
+        fields: impl Fields<Types>,
+    ) -> Result<Exchange<'_, T>> {
+        self.start(fields.describe(), None)
+    }
+
     /// Sends the ghosts of an [`accumulate`](Self::accumulate). They are folded into the cells as those are at the
     /// finish.
     pub fn start_accumulate(
@@ -274,9 +326,9 @@ impl<T: Plain> Halo<T> {
         op: Op,
     ) -> Result<Exchange<'_, T>>
     where
-        T: Reducible,
+        T: Accumulable,
     {
-        self.start(once(field.raw()), Some(op))
+        self.start(once(field.raw()), Some(fold_with::<T>(op)))
     }
 
     /// [`start_accumulate`](Self::start_accumulate) for several fields.
@@ -286,9 +338,9 @@ impl<T: Plain> Halo<T> {
         op: Op,
     ) -> Result<Exchange<'_, T>>
     where
-        T: Reducible,
+        T: Accumulable,
     {
-        self.start(fields.iter().map(|field| field.raw()), Some(op))
+        self.start(fields.iter().map(|field| field.raw()), Some(fold_with::<T>(op)))
     }
 
     /// Puts all ranks' owned cells together in the root's `whole`, which has no ghosts and elsewhere is not looked at.
@@ -339,6 +391,12 @@ impl<T: Plain> Exchange<'_, T> {
     pub fn finish_many(self, fields: &mut [impl BufferMut<T>]) -> Result<()> {
         // SAFETY: each is a buffer of `T` that describes itself, and is borrowed mutably.
         unsafe { self.0.raw.finish(fields.iter_mut().map(|field| field.raw_mut())) }
+    }
+
+    /// [`finish`](Self::finish), for fields of the types that [`Halo::start_exchange_mixed`] was given.
+    pub fn finish_mixed<Types>(self, mut fields: impl FieldsMut<Types>) -> Result<()> {
+        // SAFETY: each is a buffer that describes itself and its type, and is borrowed mutably.
+        unsafe { self.0.raw.finish(fields.describe_mut()) }
     }
 }
 

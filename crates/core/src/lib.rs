@@ -39,6 +39,7 @@ mod halo;
 mod interop;
 mod local;
 mod many;
+mod mixed_fields;
 mod point_to_point;
 mod redistribution;
 mod request;
@@ -65,7 +66,8 @@ pub use allcomm_engine::raw::{
 };
 pub use allcomm_types::trace::{Phase, Profile};
 pub use allcomm_types::{
-    Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Plain, Reducible, Result,
+    Accumulable, Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Plain,
+    Reducible, Result,
 };
 pub use block::Block;
 pub use buffer::{Buffer, BufferMut, OnDevice, Owned};
@@ -74,6 +76,7 @@ pub use graph::Graph;
 pub use grid::{Grid, GridBuilder};
 pub use halo::{Exchange, Halo};
 pub use local::layout_of;
+pub use mixed_fields::{Fields, FieldsMut};
 pub use redistribution::Redistribution;
 pub use request::Request;
 pub use shaped::CutAxis;

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use allcomm_engine::raw::{self, Axis};
+use allcomm_engine::raw::{self, Axis, GivenCuts, Relation};
 use pyo3::prelude::*;
 
 use crate::array::Array;
+use crate::cells::Cell;
 use crate::halo::Halo;
 use crate::handle::Handle;
 use crate::wait::mistake;
@@ -27,6 +28,8 @@ pub enum Stencil {
 /// One rank's part of one axis.
 #[pyclass(frozen, get_all, module = "allcomm._native")]
 pub struct AxisPart {
+    /// The number of cells along the axis, over all ranks.
+    cells: usize,
     /// The number of ranks along the axis.
     ranks: usize,
     /// The rank's place among those.
@@ -52,6 +55,12 @@ impl Decomposition {
         Ok(())
     }
 
+    fn related(&self, py: Python, relation: Relation) -> PyResult<Self> {
+        let inner =
+            self.world.get().collective(py, |world| world.related_grid(&self.inner, relation))?;
+        Ok(Self { inner, world: self.world.clone_ref(py) })
+    }
+
     fn expect_rank(&self, rank: usize) -> PyResult<()> {
         let ranks: usize = self.inner.axes().iter().map(|axis| axis.ranks).product();
         if rank >= ranks {
@@ -70,6 +79,7 @@ impl Decomposition {
         cells: Vec<usize>,
         periodic: Vec<bool>,
         ranks: Vec<usize>,
+        cuts: GivenCuts,
         order: &Order,
     ) -> PyResult<Self> {
         let axis = |index: usize| Axis {
@@ -82,10 +92,29 @@ impl Decomposition {
             Order::C => allcomm_types::Order::C,
             Order::Fortran => allcomm_types::Order::Fortran,
         };
-        let inner = handle
-            .get()
-            .collective(handle.py(), |world| world.grid(&axes, &raw::GivenCuts::new(), order))?;
+        let inner =
+            handle.get().collective(handle.py(), |world| world.grid(&axes, &cuts, order))?;
         Ok(Self { inner, world: handle.unbind() })
+    }
+
+    fn staggered(&self, py: Python, along: Vec<bool>) -> PyResult<Self> {
+        self.expect_axes(along.len())?;
+        self.related(py, Relation::Staggered(&along))
+    }
+
+    fn coarsened(&self, py: Python, factors: Vec<usize>) -> PyResult<Self> {
+        self.expect_axes(factors.len())?;
+        self.related(py, Relation::Coarsened(&factors))
+    }
+
+    fn pencils(&self, py: Python, axis: usize) -> PyResult<Self> {
+        self.related(py, Relation::Pencils(axis))
+    }
+
+    fn split_along(&self, py: Python, axis: usize) -> PyResult<Handle> {
+        self.world
+            .get()
+            .collective(py, |world| world.split_along(&self.inner, axis).map(Handle::new))
     }
 
     /// Returns the part of each axis that `rank` has.
@@ -96,6 +125,7 @@ impl Decomposition {
         let mut parts = Vec::new();
         for ((axis, coordinate), cells) in self.inner.axes().iter().zip(coordinates).zip(owned) {
             parts.push(AxisPart {
+                cells: axis.cells,
                 ranks: axis.ranks,
                 coordinate,
                 start: cells.start,
@@ -129,11 +159,12 @@ impl Decomposition {
             Stencil::Box => raw::Stencil::Box,
             Stencil::Star => raw::Stencil::Star,
         };
-        let element = like.element;
+        let cell = Cell::like(&like);
+        let element = cell.element()?;
         let handle = self.world.get();
         handle.collective(py, |world| {
             let plan = world.grid_halo(&self.inner, element, &widths, stencil)?;
-            Ok(Halo::new(handle.sibling(world), plan))
+            Ok(Halo::new(handle.sibling(world), plan).of_cells(cell))
         })
     }
 }

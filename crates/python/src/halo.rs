@@ -3,13 +3,14 @@
 use std::mem;
 use std::sync::{Arc, Mutex};
 
-use allcomm_engine::raw::{self, Communicator, Ownership, Place, Raw};
-use allcomm_types::{Datatype, Error, Layout, Result, lock};
+use allcomm_engine::raw::{self, Communicator, Field, Fold, Ownership, Place, Raw, TypedField};
+use allcomm_types::{Datatype, Error, Layout, Order, Result, lock};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::arguments::parse_operator;
 use crate::array::{Access, Array, no_array, should_enqueue};
+use crate::cells::{Cell, field_of};
 use crate::handle::{Handle, refuse_thread};
 use crate::owner::Owner;
 use crate::wait::{call, mistake};
@@ -21,22 +22,41 @@ pub struct Halo {
     world: Handle,
     /// The thread that makes the exchanges. Those of different halos never meet.
     owner: Owner,
-    /// The addresses of the fields that an exchange was started with, until it is finished.
-    started_with: Mutex<Vec<usize>>,
+    started: Mutex<Started>,
     element: Datatype,
+    cell: Cell,
     layout: Layout,
+}
+
+/// What an exchange was started with, until it is finished.
+#[derive(Default)]
+struct Started {
+    /// The addresses of the fields.
+    addresses: Vec<usize>,
+    is_mixed: bool,
 }
 
 impl Halo {
     pub fn new(world: Handle, plan: raw::Halo) -> Self {
         Self {
             element: plan.element(),
+            cell: Cell { component: plan.element(), shape: Vec::new() },
             layout: plan.layout().clone(),
             plan: Mutex::new(Some(plan)),
             world,
             owner: Owner::default(),
-            started_with: Mutex::default(),
+            started: Mutex::default(),
         }
+    }
+
+    /// The same halo, whose plan was made for the element of this `cell`.
+    pub fn of_cells(self, cell: Cell) -> Self {
+        Self { cell, ..self }
+    }
+
+    fn fold(&self, op: Option<&str>) -> PyResult<Option<Fold>> {
+        let op = op.map(parse_operator).transpose()?;
+        Ok(op.map(|op| Fold { op, component: self.cell.component }))
     }
 
     /// Returns the communicator for one exchange, which only the owner's thread may make.
@@ -50,12 +70,27 @@ impl Halo {
 
     /// Describes an `array` for the engine, once it is known to have the halo's element type.
     fn raw<'a>(&self, world: &Communicator, array: &'a Array, access: Access) -> PyResult<Raw<'a>> {
-        if array.element != self.element {
-            let message =
-                format!("the array holds {}, and the halo {}", array.element, self.element);
+        let TypedField { raw, element } =
+            field_of(world, array, self.cell.shape.len(), self.layout.order(), access)?;
+        if element != self.element {
+            let message = format!("the array holds {element}, and the halo {}", self.element);
             return Err(PyTypeError::new_err(message));
         }
-        array.raw(world, self.layout.order(), access)
+        Ok(raw)
+    }
+
+    /// Describes `fields` of any types. The axes that one has beyond the halo's are its cells'.
+    fn mixed<'a>(
+        &self,
+        world: &Communicator,
+        fields: &'a [Array],
+        access: Access,
+    ) -> PyResult<Vec<TypedField<'a>>> {
+        let describe = |field: &'a Array| {
+            let cell_axes = field.shape.len().saturating_sub(self.layout.shape().len());
+            field_of(world, field, cell_axes, self.layout.order(), access)
+        };
+        fields.iter().map(describe).collect()
     }
 
     fn raws<'a>(
@@ -83,9 +118,8 @@ impl Halo {
 
     /// Refuses other `fields` than those of the start, which would be given those fields' ghosts. The
     /// engine reports a finish with no start, and one with more or fewer fields.
-    fn check_finish(&self, fields: &[Array]) -> PyResult<()> {
-        let started_with = mem::take(&mut *lock(&self.started_with));
-        for (index, (address, field)) in started_with.into_iter().zip(fields).enumerate() {
+    fn check_finish(started: &Started, fields: &[Array]) -> PyResult<()> {
+        for (index, (&address, field)) in started.addresses.iter().zip(fields).enumerate() {
             if field.address != address {
                 return Err(mistake(format!(
                     "field {index} is not the one that the exchange was started with; pass finish \
@@ -93,6 +127,43 @@ impl Halo {
                 )));
             }
         }
+        Ok(())
+    }
+
+    /// Makes an exchange of some `fields`, which [`raws`](Self::raws) or [`mixed`](Self::mixed) has `described` for writing. On a
+    /// GPU it may only be enqueued.
+    fn run<'a>(
+        &self,
+        py: Python,
+        world: &Communicator,
+        fields: &'a [Array],
+        described: Vec<impl Field<'a>>,
+        fold: Option<Fold>,
+    ) -> PyResult<()> {
+        self.with_plan(py, |plan| {
+            if !fields.is_empty() && should_enqueue(world, fields)? {
+                // SAFETY: the fields have the types that they were described with, and their library frees them in the order
+                // of their stream, and so after the work.
+                unsafe { plan.enqueue_exchange(described.into_iter(), fold, Ownership::Foreign) }
+            } else {
+                // SAFETY: the fields have the types that they were described with, and are held until the call is over.
+                unsafe { plan.exchange(described.into_iter(), fold) }
+            }
+        })
+    }
+
+    /// Starts an exchange of some `fields`, which [`raws`](Self::raws) or [`mixed`](Self::mixed) has `described`.
+    fn begin<'a, F: Field<'a>>(
+        &self,
+        py: Python,
+        fields: &'a [Array],
+        described: Vec<F>,
+        fold: Option<Fold>,
+    ) -> PyResult<()> {
+        // SAFETY: the fields have the types that they were described with, and are held until the call has copied their cells.
+        self.with_plan(py, |plan| unsafe { plan.start(described.into_iter(), fold) })?;
+        let addresses = fields.iter().map(|field| field.address).collect();
+        *lock(&self.started) = Started { addresses, is_mixed: F::IS_MIXED };
         Ok(())
     }
 
@@ -124,12 +195,13 @@ impl Halo {
         owned: usize,
         ghosts: Vec<usize>,
     ) -> PyResult<Self> {
-        let element = like.element;
+        let cell = Cell::like(&like);
+        let element = cell.element()?;
         let py = handle.py();
         let handle = handle.get();
         handle.collective(py, |world| {
             let plan = world.indexed_halo(element, owned, &ghosts)?;
-            Ok(Self::new(handle.sibling(world), plan))
+            Ok(Self::new(handle.sibling(world), plan).of_cells(cell))
         })
     }
 
@@ -151,44 +223,52 @@ impl Halo {
         self.layout.shape().into()
     }
 
-    /// Makes an exchange, or with an `op` an accumulation. On a GPU it may only be enqueued.
+    /// Returns the axes that a field has for its cells: those before the halo's own, and those after.
+    fn cell_axes(&self) -> (Vec<usize>, Vec<usize>) {
+        let shape = self.cell.shape.clone();
+        if self.layout.order() == Order::C { (Vec::new(), shape) } else { (shape, Vec::new()) }
+    }
+
+    /// Makes an exchange, or with an `op` an accumulation.
     fn exchange(&self, py: Python, fields: Vec<Array>, op: Option<&str>) -> PyResult<()> {
         let world = self.world_for_exchange(py)?;
-        let op = op.map(parse_operator).transpose()?;
-        let raws = self.raws(&world, &fields, Access::Write)?.into_iter();
-        self.with_plan(py, |plan| {
-            if !fields.is_empty() && should_enqueue(&world, &fields)? {
-                // SAFETY: the fields have the halo's type, and their library frees them in the order
-                // of their stream, and so after the work.
-                unsafe { plan.enqueue_exchange(raws, op, Ownership::Foreign) }
-            } else {
-                // SAFETY: the fields have the halo's type, and are held until the call is over.
-                unsafe { plan.exchange(raws, op) }
-            }
-        })
+        let fold = self.fold(op)?;
+        self.run(py, &world, &fields, self.raws(&world, &fields, Access::Write)?, fold)
+    }
+
+    fn exchange_mixed(&self, py: Python, fields: Vec<Array>) -> PyResult<()> {
+        let world = self.world_for_exchange(py)?;
+        self.run(py, &world, &fields, self.mixed(&world, &fields, Access::Write)?, None)
     }
 
     /// Starts an exchange, or with an `op` an accumulation.
     fn start(&self, py: Python, fields: Vec<Array>, op: Option<&str>) -> PyResult<()> {
         let world = self.world_for_exchange(py)?;
-        let op = op.map(parse_operator).transpose()?;
-        let raws = self.raws(&world, &fields, Access::Read)?.into_iter();
-        // SAFETY: the fields have the halo's type, and are held until the call has copied their cells.
-        self.with_plan(py, |plan| unsafe { plan.start(raws, op) })?;
-        *lock(&self.started_with) = fields.iter().map(|field| field.address).collect();
-        Ok(())
+        let fold = self.fold(op)?;
+        self.begin(py, &fields, self.raws(&world, &fields, Access::Read)?, fold)
+    }
+
+    fn start_mixed(&self, py: Python, fields: Vec<Array>) -> PyResult<()> {
+        let world = self.world_for_exchange(py)?;
+        self.begin(py, &fields, self.mixed(&world, &fields, Access::Read)?, None)
     }
 
     fn finish(&self, py: Python, fields: Vec<Array>) -> PyResult<()> {
         let world = self.world_for_exchange(py)?;
-        self.check_finish(&fields)?;
+        let started = mem::take(&mut *lock(&self.started));
+        Self::check_finish(&started, &fields)?;
+        if started.is_mixed {
+            let mixed = self.mixed(&world, &fields, Access::Write)?.into_iter();
+            // SAFETY: the fields have the types that they name, and are held until the call is over.
+            return self.with_plan(py, |plan| unsafe { plan.finish(mixed) });
+        }
         let raws = self.raws(&world, &fields, Access::Write)?.into_iter();
         // SAFETY: the fields have the halo's type, and are held until the call is over.
         self.with_plan(py, |plan| unsafe { plan.finish(raws) })
     }
 
     fn abandon(&self, py: Python) -> PyResult<()> {
-        lock(&self.started_with).clear();
+        *lock(&self.started) = Started::default();
         self.with_plan(py, |plan| {
             plan.abandon();
             Ok(())

@@ -7,6 +7,7 @@
 mod arguments;
 mod array;
 mod buffer;
+mod cells;
 mod collectives;
 mod dlpack;
 mod exit;

@@ -1,5 +1,6 @@
 //! The vocabulary that the allcomm crates share. Programs use it through the `allcomm` crate.
 
+mod accumulable;
 pub mod boxes;
 pub mod cache;
 mod datatype;
@@ -17,6 +18,7 @@ mod sync;
 pub mod trace;
 pub mod units;
 
+pub use accumulable::Accumulable;
 pub use datatype::{Datatype, Signature};
 pub use digest::digest;
 pub use element::{Element, ElementType, Reducible};

@@ -20,6 +20,7 @@ mod groups;
 mod halo;
 mod huge;
 mod ipc;
+mod multigrid;
 mod nodes;
 mod overlap;
 mod plain;
@@ -29,6 +30,7 @@ mod random_halos;
 mod real_device;
 mod redistribution;
 #[cfg(feature = "cudarc-019")]
+mod related_grids;
 mod replays;
 mod request;
 mod shared_array;

@@ -4,10 +4,11 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use allcomm::{
-    BufferMut, Communicator, Config, DeviceArray, DeviceRoute, Element, Grid, Halo, Op, Order,
-    Result, Stencil,
+    Accumulable, BufferMut, Communicator, Config, DeviceArray, DeviceRoute, Element, Grid, Halo,
+    Op, Order, Plain, Result, Stencil,
 };
 use allcomm_launch::Job;
+use bytemuck::Pod;
 use fastrand::Rng;
 
 use crate::common::gpus::{PEER_ON_ONE_GPU, REAL, SIMULATED, Setting, new_stream};
@@ -25,27 +26,37 @@ enum Role {
 
 /// Where fields are kept.
 trait Home {
-    type Field: BufferMut<u64>;
-    fn put(&self, values: &[u64]) -> Self::Field;
-    fn get(field: &Self::Field) -> Vec<u64>;
+    type Field<T: Pod + Plain>: BufferMut<T>;
+    const IS_GPU: bool;
+    fn put<T: Pod + Plain>(&self, values: &[T]) -> Self::Field<T>;
+    fn get<T: Pod + Plain>(field: &Self::Field<T>) -> Vec<T>;
     /// Makes an exchange, or with an `op` an accumulation, that doesn't wait where there is such a form.
-    fn enqueue(halo: &mut Halo<u64>, fields: &mut [Self::Field], op: Option<Op>) -> Result<()>;
+    fn enqueue<T: Pod + Accumulable>(
+        halo: &mut Halo<T>,
+        fields: &mut [Self::Field<T>],
+        op: Option<Op>,
+    ) -> Result<()>;
 }
 
 struct Host;
 
 impl Home for Host {
-    type Field = Vec<u64>;
+    type Field<T: Pod + Plain> = Vec<T>;
+    const IS_GPU: bool = false;
 
-    fn put(&self, values: &[u64]) -> Vec<u64> {
+    fn put<T: Pod + Plain>(&self, values: &[T]) -> Vec<T> {
         values.to_vec()
     }
 
-    fn get(field: &Vec<u64>) -> Vec<u64> {
+    fn get<T: Pod + Plain>(field: &Vec<T>) -> Vec<T> {
         field.clone()
     }
 
-    fn enqueue(halo: &mut Halo<u64>, fields: &mut [Vec<u64>], op: Option<Op>) -> Result<()> {
+    fn enqueue<T: Pod + Accumulable>(
+        halo: &mut Halo<T>,
+        fields: &mut [Vec<T>],
+        op: Option<Op>,
+    ) -> Result<()> {
         match op {
             Some(op) => halo.accumulate_many(fields, op),
             None => halo.exchange_many(fields),
@@ -54,17 +65,22 @@ impl Home for Host {
 }
 
 impl Home for allcomm::Device {
-    type Field = DeviceArray<u64>;
+    type Field<T: Pod + Plain> = DeviceArray<T>;
+    const IS_GPU: bool = true;
 
-    fn put(&self, values: &[u64]) -> Self::Field {
+    fn put<T: Pod + Plain>(&self, values: &[T]) -> DeviceArray<T> {
         DeviceArray::from_slice(&self.new_stream().unwrap(), values).unwrap()
     }
 
-    fn get(field: &Self::Field) -> Vec<u64> {
+    fn get<T: Pod + Plain>(field: &DeviceArray<T>) -> Vec<T> {
         field.to_vec().unwrap()
     }
 
-    fn enqueue(halo: &mut Halo<u64>, fields: &mut [Self::Field], op: Option<Op>) -> Result<()> {
+    fn enqueue<T: Pod + Accumulable>(
+        halo: &mut Halo<T>,
+        fields: &mut [DeviceArray<T>],
+        op: Option<Op>,
+    ) -> Result<()> {
         match op {
             Some(op) => halo.enqueue_accumulate_many(fields, op),
             None => halo.enqueue_exchange_many(fields),
@@ -184,6 +200,62 @@ fn matches_serial<H: Home>(
     assert!(H::get(&field).into_iter().eq(expected), "{halo:?}");
 }
 
+/// A cell of three numbers, which are multiples of one `value`. So a sum of such cells is the cell of the sum.
+fn triple(value: u64) -> [u64; 3] {
+    [1, 3, 5].map(|factor| value.wrapping_mul(factor))
+}
+
+/// Exchanges fields of several types and accumulates arrays, and compares the results with the `serial` array.
+fn other_types_match_serial<H: Home>(
+    world: &Communicator,
+    home: &H,
+    mut halo: Halo<[u64; 3]>,
+    serial: &Serial,
+    random: &mut Rng,
+) {
+    let me = world.rank();
+    let fresh = [0, 1].map(|field| serial.fresh(me, field));
+    let as_bytes = |values: &[u64]| Vec::from_iter(values.iter().map(|&value| value as u8));
+    let as_triples = |values: &[u64]| Vec::from_iter(values.iter().copied().map(triple));
+    let mut form = || (random.u64(..) >> (me % 32)) % 3;
+
+    // The bytes leave the other fields unaligned in a payload.
+    let mut bytes = home.put(&as_bytes(&fresh[0]));
+    let [mut first, mut second] = [0, 1].map(|field| home.put(&fresh[field]));
+    let mut triples = home.put(&as_triples(&fresh[1]));
+    let outcome = match form() {
+        0 => {
+            let started = halo.start_exchange_mixed((&bytes, &first, &second, &triples)).unwrap();
+            started.finish_mixed((&mut bytes, &mut first, &mut second, &mut triples))
+        }
+        1 if H::IS_GPU => {
+            halo.enqueue_exchange_mixed((&mut bytes, &mut first, &mut second, &mut triples))
+        }
+        _ => halo.exchange_mixed((&mut bytes, &mut first, &mut second, &mut triples)),
+    };
+    outcome.unwrap();
+    let expected = [0, 1].map(|field| serial.expected(me, field, Direction::Exchange));
+    assert!(H::get(&bytes) == as_bytes(&expected[0]), "{halo:?}");
+    assert!([H::get(&first), H::get(&second)] == expected, "{halo:?}");
+    assert!(H::get(&triples) == as_triples(&expected[1]), "{halo:?}");
+
+    // The components of eleven fields are more than one kernel takes.
+    let count = if serial.total < 100 { 11 } else { 2 };
+    let mut fields =
+        Vec::from_iter((0..count).map(|field| home.put(&as_triples(&fresh[field % 2]))));
+    let outcome = match form() {
+        0 => halo.accumulate_many(&mut fields, Op::Sum),
+        1 => halo.start_accumulate_many(&fields, Op::Sum).unwrap().finish_many(&mut fields),
+        _ => H::enqueue(&mut halo, &mut fields, Some(Op::Sum)),
+    };
+    outcome.unwrap();
+    let expected =
+        [0, 1].map(|field| as_triples(&serial.expected(me, field, Direction::Accumulate)));
+    for (index, field) in fields.iter().enumerate() {
+        assert!(H::get(field) == expected[index % 2], "{halo:?}, field {index}");
+    }
+}
+
 /// A grid, and the halo that is made on it.
 struct Geometry<const N: usize> {
     cells: [usize; N],
@@ -194,6 +266,12 @@ struct Geometry<const N: usize> {
 }
 
 impl<const N: usize> Geometry<N> {
+    fn serial(&self, grid: &Grid<N>) -> Serial {
+        let ranks = 0..grid.ranks().iter().product();
+        let roles = ranks.map(|rank| self.roles(&grid.owned_by(rank))).collect();
+        Serial { roles, total: self.cells.iter().product() }
+    }
+
     /// The role of each cell in the field of the rank that has these `owned` cells.
     fn roles(&self, owned: &[Range<usize>; N]) -> Vec<Role> {
         let shape: [usize; N] = from_fn(|axis| owned[axis].len() + 2 * self.widths[axis]);
@@ -217,7 +295,9 @@ impl<const N: usize> Geometry<N> {
             let wrapped = at.rem_euclid(cells[axis] as isize);
             let is_past_edge = wrapped != at && !periodic[axis];
             is_wall |= is_past_edge;
-            outside += usize::from(!is_past_edge && !owned[axis].contains(&(at as usize)));
+            // A wall goes with the cell that it touches.
+            let nearest = if is_past_edge { at.clamp(0, cells[axis] as isize - 1) } else { at };
+            outside += usize::from(!owned[axis].contains(&(nearest as usize)));
             id += wrapped as usize * stride;
             stride *= cells[axis];
             let walled = if is_past_edge { at } else { wrapped } + widths[axis] as isize;
@@ -236,13 +316,8 @@ impl<const N: usize> Geometry<N> {
     }
 }
 
-/// Tests a grid whose axes have fewer than `most` cells beyond those that its ranks need.
-fn random_grid<const N: usize>(
-    world: &Communicator,
-    home: &impl Home,
-    random: &mut Rng,
-    most: usize,
-) {
+/// The ranks along each axis.
+fn random_ranks<const N: usize>(world: &Communicator, random: &mut Rng) -> [usize; N] {
     let mut ranks = [1; N];
     let mut left = world.size();
     for factor in 2..=world.size() {
@@ -251,6 +326,17 @@ fn random_grid<const N: usize>(
             left /= factor;
         }
     }
+    ranks
+}
+
+/// Tests a grid whose axes have fewer than `most` cells beyond those that its ranks need.
+fn random_grid<const N: usize>(
+    world: &Communicator,
+    home: &impl Home,
+    random: &mut Rng,
+    most: usize,
+) {
+    let ranks = random_ranks(world, random);
     let widths: [usize; N] = from_fn(|_| random.usize(..=3));
     let periodic = from_fn(|_| random.bool());
     let cells = from_fn(|axis| ranks[axis] * widths[axis].max(1) + random.usize(..most));
@@ -258,10 +344,101 @@ fn random_grid<const N: usize>(
     let stencil = [Stencil::Star, Stencil::Box][random.usize(..2)];
     let grid =
         Grid::builder(cells).periodic(periodic).ranks(ranks).order(order).build(world).unwrap();
-    let geometry = Geometry { cells, widths, periodic, order, stencil };
-    let roles = (0..world.size()).map(|rank| geometry.roles(&grid.owned_by(rank))).collect();
-    let serial = Serial { roles, total: cells.iter().product() };
+    let serial = Geometry { cells, widths, periodic, order, stencil }.serial(&grid);
     matches_serial(world, home, grid.halo(widths, stencil).unwrap(), &serial, random);
+}
+
+/// Tests a grid with given cuts, or one that is made from that. Some ranks have no cells, and the halo may be wider than a block
+/// or an axis. A block has fewer than `most` cells beyond those that it needs.
+fn random_related_grid<const N: usize>(
+    world: &Communicator,
+    home: &impl Home,
+    random: &mut Rng,
+    most: usize,
+) {
+    let ranks: [usize; N] = random_ranks(world, random);
+    let widths: [usize; N] = from_fn(|_| random.usize(..=if N < 3 { 4 } else { 2 }));
+    let periodic = from_fn(|_| random.bool());
+    let order = [Order::C, Order::Fortran][random.usize(..2)];
+    let stencil = [Stencil::Star, Stencil::Box][random.usize(..2)];
+    let cuts: [Vec<usize>; N] = from_fn(|axis| {
+        let mut count = |_| (widths[axis] + random.usize(..most)) * random.usize(..3).min(1);
+        let mut counts = Vec::from_iter((0..ranks[axis]).map(&mut count));
+        if counts.iter().all(|&count| count == 0) {
+            counts[random.usize(..ranks[axis])] = 1;
+        }
+        counts
+    });
+    let mut builder = Grid::builder(from_fn(|axis| cuts[axis].iter().sum()));
+    for (axis, counts) in cuts.iter().enumerate() {
+        builder = builder.cuts(axis, counts);
+    }
+    let mut grid = builder.periodic(periodic).order(order).build(world).unwrap();
+    for _ in 0..random.usize(..=2) {
+        let related = match random.usize(..3) {
+            0 => grid.staggered(from_fn(|_| random.bool())),
+            1 if ranks.contains(&1) => grid.pencils(random.usize(..N)),
+            _ => grid.coarsened(from_fn::<usize, N, _>(|_| random.usize(1..=4))),
+        };
+        grid = related.unwrap();
+    }
+    let serial = Geometry { cells: grid.cells(), widths, periodic, order, stencil }.serial(&grid);
+    matches_serial(world, home, grid.halo(widths, stencil).unwrap(), &serial, random);
+    other_types_match_serial(world, home, grid.halo(widths, stencil).unwrap(), &serial, random);
+}
+
+fn random_related_grids(world: &Communicator, home: &impl Home, rounds: usize) {
+    let random = &mut Rng::with_seed(world.size() as u64);
+    for _ in 0..rounds {
+        random_related_grid::<1>(world, home, random, 4);
+        random_related_grid::<2>(world, home, random, 20);
+        random_related_grid::<2>(world, home, random, 2);
+        random_related_grid::<3>(world, home, random, 3);
+    }
+    random_related_grid::<4>(world, home, random, 1);
+}
+
+#[test]
+fn related_grids_on_threads_of_every_route() {
+    for ranks in [1, 2, 4, 6] {
+        on_host_routes(ranks, |world| random_related_grids(&world, &Host, 4));
+    }
+}
+
+/// Payloads of several records and pieces, which begin in the middle of cells.
+#[test]
+fn long_ones_of_other_types() {
+    on_host_routes(2, |world| {
+        let random = &mut Rng::with_seed(1);
+        let cells = [2, 2400];
+        let grid = Grid::builder(cells).periodic([true; 2]).ranks([2, 1]).order(Order::Fortran);
+        let grid = grid.build(&world).unwrap();
+        let geometry = Geometry {
+            cells,
+            widths: [1; 2],
+            periodic: [true; 2],
+            order: Order::Fortran,
+            stencil: Stencil::Box,
+        };
+        let halo = grid.halo(1, Stencil::Box).unwrap();
+        other_types_match_serial(&world, &Host, halo, &geometry.serial(&grid), random);
+
+        let ids = Vec::from_iter((0..14_000).map(|_| random.usize(..100)));
+        let roles = |first: usize| {
+            (first..first + 100)
+                .map(Role::Owned)
+                .chain(ids.iter().copied().map(Role::Ghost))
+                .collect()
+        };
+        let serial = Serial { roles: vec![roles(0), roles(100)], total: 200 };
+        other_types_match_serial(
+            &world,
+            &Host,
+            Halo::indexed(&world, 100, &ids).unwrap(),
+            &serial,
+            random,
+        );
+    });
 }
 
 /// Tests a mesh in which some ranks own nothing, and some need nothing.
@@ -378,6 +555,7 @@ fn mpi_on_processes() {
     Job::new(2).test(|| {
         for world in host_worlds() {
             random_halos(&world, &Host, 6);
+            random_related_grids(&world, &Host, 2);
             long_halos(&world);
         }
     });
@@ -399,6 +577,7 @@ fn on_gpus(settings: &[Setting], rounds: usize) {
         for config in [Config::new(), Config::new().chunk_size(4096)] {
             setting.run(config, |world| {
                 random_halos(&world, &world.device().unwrap(), rounds);
+                random_related_grids(&world, &world.device().unwrap(), 1);
                 rounds_as_the_host::<f32>(&world, Op::Sum, |value| 1.0 / value);
                 rounds_as_the_host::<u8>(&world, Op::Max, |value| (value * 77.0 % 256.0) as u8);
             });

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use allcomm_reduce::{Listed, fold_listed};
+use allcomm_types::boxes::MAX_AXES;
 use allcomm_types::{Order, Reduction};
 
 use super::block_fold::fold_block;
@@ -17,6 +18,9 @@ use crate::model::walk::{self, Dimension};
 /// Listed cells of more bytes than this are unlikely to be in a core's own cache, so each is fetched [`AHEAD`] cells early.
 const CACHED: usize = 512 << 10;
 const AHEAD: usize = 128;
+
+/// The most axes of a run: those of a field, and one across two blocks that are interleaved.
+const MAX_RUN_AXES: usize = MAX_AXES + 1;
 
 /// A stretch of a list.
 #[derive(Debug)]
@@ -195,6 +199,23 @@ impl Cells {
         }
     }
 
+    /// The index of the cell at a `position` of the list.
+    pub fn index_at(&self, position: usize) -> usize {
+        let run = &self.runs_from(position)[0];
+        let mut in_run = position - run.positions.start;
+        match &run.pattern {
+            Spacing::Block { offset, axes } => {
+                let mut offset = *offset;
+                for &Dimension { len, stride } in axes.iter().rev() {
+                    offset = offset.wrapping_add_signed((in_run % len) as isize * stride);
+                    in_run /= len;
+                }
+                offset / self.cell_size
+            }
+            Spacing::Listed(run) => run.base + run.low_halves()[in_run] as usize,
+        }
+    }
+
     /// Copies the cells at some `positions` to `packed`. The positions count through the list once for each of the `fields`.
     ///
     /// # Safety
@@ -263,6 +284,39 @@ impl Cells {
                 Spacing::Block { offset, axes } => unsafe {
                     walk::strided::<PACKS>(size, axes, in_run, field.add(*offset), packed)
                 },
+                // SAFETY: the caller's field has the listed cells, and `packed` has a cell for each position left.
+                Spacing::Listed(run) => unsafe {
+                    let base = field.add(run.base * size);
+                    walk::listed::<PACKS>(size, run.at(in_run, size), base, packed)
+                },
+            };
+        });
+    }
+
+    /// Does what [`copy`](Self::copy) does, for one `field` whose cells have another `size` than the list was made for.
+    ///
+    /// # Safety
+    /// The field has these cells, `packed` has a cell for each position, and the side that is written can be.
+    pub unsafe fn copy_resized<const PACKS: bool>(
+        &self,
+        field: *mut u8,
+        size: usize,
+        positions: Range<usize>,
+        mut packed: *mut u8,
+    ) {
+        self.for_each_part(&[field], positions, |field, pattern, in_run| {
+            packed = match pattern {
+                Spacing::Block { offset, axes } => {
+                    let mut resized = [Dimension { len: 1, stride: 0 }; MAX_RUN_AXES];
+                    let resized = &mut resized[..axes.len()];
+                    for (resized, &Dimension { len, stride }) in zip(&mut *resized, axes) {
+                        let stride = stride / self.cell_size as isize * size as isize;
+                        *resized = Dimension { len, stride };
+                    }
+                    let first = field.wrapping_add(offset / self.cell_size * size);
+                    // SAFETY: the caller's field has the run's cells, and `packed` has a cell for each position left.
+                    unsafe { walk::strided::<PACKS>(size, resized, in_run, first, packed) }
+                }
                 // SAFETY: the caller's field has the listed cells, and `packed` has a cell for each position left.
                 Spacing::Listed(run) => unsafe {
                     let base = field.add(run.base * size);

@@ -6,15 +6,19 @@ use allcomm_types::Reduction;
 
 use super::cells::Cells;
 use super::edge::{CellKind, Edge};
+use super::mixed::{self, SizedField};
 
 /// The caller's fields, in the host's memory.
 ///
 /// They *fit* an exchange if they are as many as its header says, have the cells of all the halo's edges, and are used by
-/// nothing else during the call.
+/// nothing else during the call. For a mixed exchange they have as many bytes to a cell as its header says, and are either
+/// `Mixed`, or `Packed` with a `size` of 1.
 #[derive(Clone, Copy)]
 pub(crate) enum HostFields<'a> {
     /// The address of each whole field.
     Whole(&'a [*mut u8]),
+    /// Each whole field of a mixed exchange.
+    Mixed(&'a [SizedField]),
     /// Only the edges' cells of `count` fields, as a GPU has packed them. Each cell has `size` bytes. An edge's cells lie
     /// together, from [`Edge::first`], in an order that its neighbour shares.
     Packed { start: *mut u8, size: usize, count: usize },
@@ -26,6 +30,7 @@ impl<'a> HostFields<'a> {
     pub(super) fn cells(self, edge: &'a Edge, kind: CellKind) -> EdgeCells<'a> {
         match self {
             Self::Whole(fields) => EdgeCells::Scattered { cells: &edge.cells[kind], fields },
+            Self::Mixed(fields) => EdgeCells::Mixed { cells: &edge.cells[kind], fields },
             Self::Packed { start, size, count } => {
                 let start = start.wrapping_add(edge.first[kind] * count * size);
                 EdgeCells::Packed { start, size }
@@ -57,6 +62,8 @@ impl FieldsAtHand<'_> {
 pub(super) enum EdgeCells<'a> {
     /// These cells of each of the fields.
     Scattered { cells: &'a Cells, fields: &'a [*mut u8] },
+    /// The same, in a payload whose positions count bytes.
+    Mixed { cells: &'a Cells, fields: &'a [SizedField] },
     /// Cells of `size` bytes, one after another from `start`.
     Packed { start: *mut u8, size: usize },
 }
@@ -71,6 +78,10 @@ impl EdgeCells<'_> {
         match self {
             // SAFETY: the caller lends readable fields that have the cells, and room for them.
             Self::Scattered { cells, fields } => unsafe { cells.pack(fields, positions, packed) },
+            // SAFETY: the caller lends readable fields that have the cells, and room for these bytes of them.
+            Self::Mixed { cells, fields } => unsafe {
+                mixed::copy::<true>(cells, fields, positions, packed);
+            },
             Self::Packed { start, size } => {
                 let src = start.wrapping_add(positions.start * size);
                 // SAFETY: the caller lends the cells at `src`, and room for them that doesn't overlap.
@@ -88,6 +99,10 @@ impl EdgeCells<'_> {
         match self {
             // SAFETY: the caller lends writable fields that have the cells, and their new values.
             Self::Scattered { cells, fields } => unsafe { cells.unpack(fields, positions, packed) },
+            // SAFETY: the caller lends writable fields that have the cells, and the new bytes, which are only read.
+            Self::Mixed { cells, fields } => unsafe {
+                mixed::copy::<false>(cells, fields, positions, packed.cast_mut());
+            },
             Self::Packed { start, size } => {
                 let dst = start.wrapping_add(positions.start * size);
                 // SAFETY: the caller lends the cells at `dst`, and new values for them that don't overlap.

@@ -30,8 +30,8 @@ pub(super) struct HaloState {
     /// The state of each edge.
     states: Vec<EdgeState>,
     cell_size: usize,
-    /// The number of fields that the buffers have room for.
-    room: u16,
+    /// The bytes that the buffers have for each cell, over all fields.
+    room: usize,
     header: ExchangeHeader,
     /// Whether a call is moving the exchange on. If not, the link's polls do.
     pub is_attended: bool,
@@ -56,22 +56,24 @@ impl HaloState {
             is_attended: false,
             is_orphan: false,
         };
-        halo.make_room(1, lanes)?;
+        halo.make_room(ExchangeHeader::new(0, 1, None), lanes)?;
         Ok(halo)
     }
 
-    /// Grows the buffers to hold so many `fields`. Each has room for either kind of cell. No exchange may be under way.
+    /// Grows the buffers to hold the fields that a `header` carries. Each has room for either kind of cell. No exchange may be
+    /// under way.
     #[inline]
-    pub fn make_room(&mut self, fields: u16, lanes: &[Lane]) -> Result<()> {
-        if fields <= self.room {
+    pub fn make_room(&mut self, header: ExchangeHeader, lanes: &[Lane]) -> Result<()> {
+        let room = usize::from(header.carried_fields()) * header.unit(self.cell_size);
+        if room <= self.room {
             return Ok(());
         }
         for (edge, state) in zip(&*self.edges, &mut self.states) {
-            let bytes = edge.longest().saturating_mul(self.cell_size * usize::from(fields));
+            let bytes = edge.longest().saturating_mul(room);
             state.outgoing.reserve(bytes, &lanes[state.lane])?;
             state.incoming.reserve(bytes, &lanes[state.lane])?;
         }
-        self.room = fields;
+        self.room = room;
         Ok(())
     }
 
@@ -93,14 +95,15 @@ impl HaloState {
         self.header = header;
         self.is_attended = caller == Caller::Stays;
         let carried = usize::from(header.carried_fields());
+        let unit = header.unit(self.cell_size);
         // A greeting carries no cells, but stands for those that the GPUs send.
-        let counted_bytes = usize::from(header.fields) * self.cell_size;
+        let counted_bytes = usize::from(header.fields) * unit;
         // All receives are started before any send, so that the neighbours' pieces find them.
         for (edge, state) in zip(&*self.edges, &mut self.states) {
             let sent = edge.cells[header.sent()].len();
             let received = edge.cells[header.received()].len();
-            state.outgoing.reset(sent * carried, self.cell_size);
-            state.incoming.reset(received * carried, self.cell_size);
+            state.outgoing.reset(sent * carried, unit);
+            state.incoming.reset(received * carried, unit);
             traffic.sent.count(sent * counted_bytes, Duration::ZERO);
             traffic.received.count(received * counted_bytes, Duration::ZERO);
             // SAFETY: both payloads were just reset, and the caller has made room for them.

@@ -9,6 +9,7 @@ use allcomm_device::driver::RawStream;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Layout, Op, Reduction, Result};
 
+use super::arguments::{Field, Fold, TypedField};
 use super::decomposition::Decomposition;
 use super::edge::Edge;
 use super::exchanges::{Exchanges, verb};
@@ -17,10 +18,12 @@ use super::gpu::exchange::DeviceHalo;
 use super::gpu::owned_block::OwnedBlock;
 use super::gpu::work::{ExchangePart, GpuExchange};
 use super::header::ExchangeHeader;
+use super::mixed::SizedField;
 use super::neighbourhood::lost_accumulation;
+use super::payload::MAX_CELL;
 use crate::backend::device::{allow_foreign, capture_of};
 use crate::engine::communicator::Communicator;
-use crate::model::buffer::{Ownership, Place, Raw};
+use crate::model::buffer::{Ownership, Place};
 use crate::model::call::{Call, Mode};
 use crate::model::collective::Collective;
 use crate::model::outcome::{Outcome, Severity, Stop};
@@ -50,7 +53,8 @@ impl Interior {
 
 /// One rank's plan of the cells that it shares with its neighbours.
 ///
-/// Its `unsafe` methods need *valid* fields: each is aligned, is as its [`Raw`] describes it, and holds the halo's type.
+/// Its `unsafe` methods need *valid* fields: each is aligned, is as it is described, and holds the halo's type unless it names
+/// its own. A cell consists of the components of any [`Fold`].
 pub struct Halo {
     pub(super) world: Arc<Communicator>,
     /// The number of the call that made the halo, which is the same on all ranks.
@@ -94,6 +98,8 @@ enum Access {
 struct CallFields {
     /// The address of each field, or of its copy if it needs one.
     addresses: Vec<*mut u8>,
+    /// The same addresses with the size of each field's cells, if the exchange is mixed.
+    mixed: Vec<SizedField>,
     /// The stream of each field, if they are on a GPU.
     streams: Vec<RawStream>,
     /// The copies of the fields that are strided, or whose type doesn't take all bit patterns.
@@ -106,7 +112,11 @@ unsafe impl Send for CallFields {}
 impl CallFields {
     #[inline]
     fn on_host(&self) -> HostFields<'_> {
-        HostFields::Whole(&self.addresses)
+        if self.mixed.is_empty() {
+            HostFields::Whole(&self.addresses)
+        } else {
+            HostFields::Mixed(&self.mixed)
+        }
     }
 
     #[inline]
@@ -162,19 +172,19 @@ impl Halo {
         &self.layout
     }
 
-    /// Fills the ghosts of `fields`, or with an `op` reduces the ghosts into their owners.
+    /// Fills the ghosts of `fields`, or with a `fold` reduces the ghosts into their owners.
     ///
     /// # Safety
     /// The fields are valid and can be written, and nothing else uses them during the call.
     #[inline]
     pub unsafe fn exchange<'a>(
         &mut self,
-        fields: impl Iterator<Item = Raw<'a>>,
-        op: Option<Op>,
+        fields: impl Iterator<Item = impl Field<'a>>,
+        fold: Option<Fold>,
     ) -> Result<()> {
-        self.call(verb(op.is_some()), |halo| {
+        self.call(verb(fold.is_some()), |halo| {
             // SAFETY: the caller lends valid fields.
-            let exchange = unsafe { halo.check_exchange(fields, op, Access::Write) }?;
+            let exchange = unsafe { halo.check_exchange(fields, fold, Access::Write) }?;
             let CheckedExchange { header, reduction } = exchange;
             if header.is_on_gpu() {
                 // SAFETY: the fields have been checked, and the caller lends them until this call has waited for the GPU.
@@ -199,13 +209,13 @@ impl Halo {
     /// whenever a graph that captures it runs.
     pub unsafe fn enqueue_exchange<'a>(
         &mut self,
-        fields: impl Iterator<Item = Raw<'a>>,
-        op: Option<Op>,
+        fields: impl Iterator<Item = impl Field<'a>>,
+        fold: Option<Fold>,
         ownership: Ownership,
     ) -> Result<()> {
-        self.call(verb(op.is_some()), |halo| {
+        self.call(verb(fold.is_some()), |halo| {
             // SAFETY: the caller lends valid fields.
-            let exchange = unsafe { halo.check_exchange(fields, op, Access::Write) }?;
+            let exchange = unsafe { halo.check_exchange(fields, fold, Access::Write) }?;
             let Some(&stream) = halo.fields.streams.last() else {
                 return Err(halo.invalid("passed no field on a GPU").into());
             };
@@ -225,12 +235,12 @@ impl Halo {
     /// The fields are valid, and nothing writes them during the call.
     pub unsafe fn start<'a>(
         &mut self,
-        fields: impl Iterator<Item = Raw<'a>>,
-        op: Option<Op>,
+        fields: impl Iterator<Item = impl Field<'a>>,
+        fold: Option<Fold>,
     ) -> Result<()> {
-        self.call(verb(op.is_some()), |halo| {
+        self.call(verb(fold.is_some()), |halo| {
             // SAFETY: the caller lends valid fields.
-            let exchange = unsafe { halo.check_exchange(fields, op, Access::Read) }?;
+            let exchange = unsafe { halo.check_exchange(fields, fold, Access::Read) }?;
             if exchange.header.is_on_gpu() {
                 // SAFETY: the fields have been checked, and a start only reads them, before it returns.
                 unsafe { halo.run_on_device(exchange, ExchangePart::Start, Mode::Blocking) }?;
@@ -250,24 +260,18 @@ impl Halo {
     ///
     /// # Safety
     /// The fields are valid and can be written, and nothing else uses them during the call.
-    pub unsafe fn finish<'a>(&mut self, fields: impl Iterator<Item = Raw<'a>>) -> Result<()> {
+    pub unsafe fn finish<'a>(
+        &mut self,
+        fields: impl Iterator<Item = impl Field<'a>>,
+    ) -> Result<()> {
         let Some(exchange) = self.take_started() else {
             return Err(Error::invalid("no exchange has been started on this halo"));
         };
         let CheckedExchange { header, reduction } = exchange;
         self.call(verb(header.accumulates()), |halo| {
             // SAFETY: the caller lends valid fields.
-            let count = unsafe { halo.list_fields(fields, Access::Write) }?;
-            let started = header.fields;
-            if count != started {
-                let what = format!("started with {started} field(s), but finishes with {count}");
-                return Err(halo.invalid(&what).into());
-            }
-            if halo.fields.are_on_gpu() != header.is_on_gpu() {
-                return Err(halo
-                    .invalid("started and finishes in different kinds of memory")
-                    .into());
-            }
+            let listed = unsafe { halo.list_fields(fields, None, Access::Write) }?;
+            halo.expect_fields_of_start(header, listed)?;
             if header.is_on_gpu() {
                 // SAFETY: the fields have been checked, and the caller lends them until this call has waited for the GPU.
                 return unsafe {
@@ -280,6 +284,31 @@ impl Halo {
             unsafe { halo.fields.write_back() };
             Ok(())
         })
+    }
+
+    /// Fails unless the fields that have been `listed` for a finish are like those with which the exchange `started`.
+    #[inline]
+    fn expect_fields_of_start(
+        &self,
+        started: ExchangeHeader,
+        listed: ExchangeHeader,
+    ) -> Result<()> {
+        if listed.is_on_gpu() != started.is_on_gpu() && listed.fields == started.fields {
+            return Err(self.invalid("started and finishes in different kinds of memory"));
+        }
+        if (started.is_mixed() || listed.is_mixed()) && listed != started {
+            return Err(self.invalid(
+                "finishes with fields of other types than it started with, or mixes types in only one of the two calls",
+            ));
+        }
+        if listed.fields != started.fields {
+            let what = format!(
+                "started with {} field(s), but finishes with {}",
+                started.fields, listed.fields
+            );
+            return Err(self.invalid(&what));
+        }
+        Ok(())
     }
 
     /// Gives up the exchange that was last [started](Self::start), if it is unfinished. The neighbours still get their
@@ -340,29 +369,34 @@ impl Halo {
         Error::invalid(format!("rank {rank} {what}")).blaming([rank])
     }
 
-    /// Checks the `fields`, copies those that need it, and lists them in [`Self::fields`]. Returns their number.
+    /// Checks the `fields`, copies those that need it, and lists them in [`Self::fields`]. Returns the header of their
+    /// exchange, or with an `op` of their accumulation.
     ///
     /// # Safety
     /// The fields are valid, and can be read.
     #[inline]
-    unsafe fn list_fields<'a>(
+    unsafe fn list_fields<'a, F: Field<'a>>(
         &mut self,
-        fields: impl Iterator<Item = Raw<'a>>,
+        fields: impl Iterator<Item = F>,
+        op: Option<Op>,
         access: Access,
-    ) -> Result<u16> {
+    ) -> Result<ExchangeHeader> {
         self.fields.addresses.clear();
+        self.fields.mixed.clear();
         self.fields.streams.clear();
-        for mut raw in fields {
+        let mut halo_and_types = mix(0, self.id);
+        for field in fields {
+            let TypedField { mut raw, element } = field.typed(self.element);
             raw.expect_layout("field", &self.layout, self.world.member.comm().rank)?;
             match access {
                 Access::Read if Packings::source_needs_one(&raw) => {
                     // SAFETY: the caller lets us read the field.
-                    let copy = unsafe { Packings::new(&self.element, Some(&mut raw), None) };
+                    let copy = unsafe { Packings::new(&element, Some(&mut raw), None) };
                     self.fields.copies.push(copy);
                 }
-                Access::Write if Packings::destination_needs_one(&self.element, &raw) => {
+                Access::Write if Packings::destination_needs_one(&element, &raw) => {
                     // SAFETY: the caller lets us read the field, which is all that copying a destination does.
-                    let copy = unsafe { Packings::new(&self.element, None, Some(&mut raw)) };
+                    let copy = unsafe { Packings::new(&element, None, Some(&mut raw)) };
                     self.fields.copies.push(copy);
                 }
                 Access::Read | Access::Write => {}
@@ -376,13 +410,40 @@ impl Halo {
                 other => return Err(other.unusable()),
             }
             self.fields.addresses.push(raw.address);
+            if F::IS_MIXED {
+                self.fields
+                    .mixed
+                    .push(SizedField { address: raw.address, cell_size: element.size() });
+                halo_and_types = mix(halo_and_types, type_code(element));
+            }
         }
         let count = self.fields.addresses.len();
         if self.fields.are_on_gpu() && self.fields.streams.len() != count {
             return Err(self.invalid("passed fields on the host and on the GPU in one call"));
         }
-        u16::try_from(count)
-            .map_err(|_| self.invalid(&format!("passed more than {} fields", u16::MAX)))
+        let header = if F::IS_MIXED {
+            self.mixed_header(halo_and_types, op)?
+        } else {
+            let too_many = |_| self.invalid(&format!("passed more than {} fields", u16::MAX));
+            ExchangeHeader::new(self.id, u16::try_from(count).map_err(too_many)?, op)
+        };
+        Ok(if self.fields.are_on_gpu() { header.on_gpu() } else { header })
+    }
+
+    /// The header of the mixed fields that have been listed, with that `digest` of the halo and their types.
+    fn mixed_header(&self, digest: u32, op: Option<Op>) -> Result<ExchangeHeader> {
+        if op.is_some() {
+            return Err(
+                self.invalid("passed fields of several types, which can't be accumulated together")
+            );
+        }
+        let bytes: usize = self.fields.mixed.iter().map(|field| field.cell_size).sum();
+        if bytes > MAX_CELL {
+            return Err(self.invalid(&format!(
+                "passed mixed fields that have {bytes} bytes to a cell in all, but may have at most {MAX_CELL}"
+            )));
+        }
+        Ok(ExchangeHeader::mixed(digest, bytes as u16))
     }
 
     /// Checks the arguments of a new exchange, and [lists](Self::list_fields) its fields.
@@ -392,18 +453,18 @@ impl Halo {
     #[inline]
     unsafe fn check_exchange<'a>(
         &mut self,
-        fields: impl Iterator<Item = Raw<'a>>,
-        op: Option<Op>,
+        fields: impl Iterator<Item = impl Field<'a>>,
+        fold: Option<Fold>,
         access: Access,
     ) -> Result<CheckedExchange> {
-        let reduction = match op {
+        let reduction = match fold {
             None => None,
-            Some(Op::Avg) => {
+            Some(Fold { op: Op::Avg, .. }) => {
                 return Err(self.invalid(
                     "passed the average, but cells differ in their numbers of ghosts; use the sum",
                 ));
             }
-            Some(op) => Some(self.element.reduction(op)?),
+            Some(Fold { op, component }) => Some(component.reduction(op)?),
         };
         if self.started.is_some() {
             return Err(self.invalid(
@@ -412,11 +473,7 @@ impl Halo {
             ));
         }
         // SAFETY: the caller lends valid fields to read.
-        let count = unsafe { self.list_fields(fields, access) }?;
-        let mut header = ExchangeHeader::new(self.id, count, op);
-        if self.fields.are_on_gpu() {
-            header = header.on_gpu();
-        }
+        let header = unsafe { self.list_fields(fields, fold.map(|fold| fold.op), access) }?;
         Ok(CheckedExchange { header, reduction })
     }
 
@@ -433,7 +490,7 @@ impl Halo {
         mode: Mode,
     ) -> Outcome<()> {
         let mut engine = self.world.engine()?;
-        let CallFields { addresses, streams, .. } = &self.fields;
+        let CallFields { addresses, mixed, streams, .. } = &self.fields;
         engine.expect_working()?;
         // SAFETY: the caller's valid fields keep their streams alive.
         let capture = unsafe { capture_of(self.world.member(), streams, mode) }?;
@@ -452,10 +509,32 @@ impl Halo {
         }
         let (team, devices) = engine.devices().expect("they have been set up");
         let reduction = exchange.reduction;
-        let exchange =
-            GpuExchange { header, reduction, part, mode, fields: addresses, streams, capture };
+        let exchange = GpuExchange {
+            header,
+            reduction,
+            part,
+            mode,
+            fields: addresses,
+            mixed,
+            streams,
+            capture,
+        };
         // SAFETY: listing the fields has checked them against the halo, the caller keeps them valid, and the route is ready.
         unsafe { self.on_device.run(team, devices, exchange) }
+    }
+}
+
+/// Adds a `word` to a `digest`. It is a step of FNV-1a, since a stronger hash would show in the time of a short exchange.
+fn mix(digest: u32, word: u32) -> u32 {
+    const FNV_PRIME: u32 = 0x0100_0193;
+    (digest ^ word).wrapping_mul(FNV_PRIME)
+}
+
+/// A number for a type, which is the same on all ranks.
+fn type_code(element: Datatype) -> u32 {
+    match element {
+        Datatype::Number(number) => number as u32,
+        Datatype::Other(signature, _) => signature.hash,
     }
 }
 

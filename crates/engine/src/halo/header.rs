@@ -11,9 +11,9 @@ use super::edge::CellKind;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct ExchangeHeader {
-    /// The number of the call that made the halo.
+    /// The number of the call that made the halo. In a mixed exchange it is a digest of that and of the fields' types.
     pub halo: u32,
-    /// The number of fields.
+    /// The number of fields. A mixed exchange counts each byte of all its fields' cells as a field.
     pub fields: u16,
     /// For an accumulation this is one more than the operator's number, and otherwise [`NO_OP`](Self::NO_OP).
     op: u8,
@@ -33,11 +33,29 @@ impl ExchangeHeader {
     const GREETING: u8 = 4;
     /// The flag of a greeting that offers to send the cells through the host. Neighbours may differ in this alone.
     const OFFERS_COPIES: u8 = 8;
+    /// The flag for an exchange of fields of several types.
+    const MIXED: u8 = 16;
 
     /// The header of an exchange on the host, or with an `op` of an accumulation.
     #[inline]
     pub fn new(halo: u32, fields: u16, op: Option<Op>) -> Self {
         Self { halo, fields, op: op.map_or(Self::NO_OP, |op| op as u8 + 1), flags: 0 }
+    }
+
+    /// The header of a mixed exchange on the host, whose fields have so many `bytes` to a cell in all.
+    pub fn mixed(digest: u32, bytes: u16) -> Self {
+        Self { halo: digest, fields: bytes, op: Self::NO_OP, flags: Self::MIXED }
+    }
+
+    #[inline]
+    pub fn is_mixed(self) -> bool {
+        self.flags & Self::MIXED != 0
+    }
+
+    /// The bytes at each position of a payload, on a halo for cells of that size.
+    #[inline]
+    pub fn unit(self, cell_size: usize) -> usize {
+        if self.is_mixed() { 1 } else { cell_size }
     }
 
     pub fn on_gpu(self) -> Self {
@@ -117,6 +135,14 @@ impl fmt::Display for ExchangeHeader {
             Self::ON_GPU => " on the GPU",
             _ => " on the GPU, into a graph",
         };
-        write!(f, " {} field(s) on the halo from call {}{place}", self.fields, self.halo)
+        let Self { halo, fields, .. } = self;
+        if self.is_mixed() {
+            write!(
+                f,
+                " mixed fields with {fields} bytes to a cell{place} (its halo and types are #{halo:08x})"
+            )
+        } else {
+            write!(f, " {fields} field(s) on the halo from call {halo}{place}")
+        }
     }
 }

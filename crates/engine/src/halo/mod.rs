@@ -77,14 +77,17 @@
 //!
 //! # The rest
 //!
-//! Fields on a GPU have the same edges, and kernels pack them (`gpu`). `gather` collects a whole field on one rank, or
-//! scatters it. The modules below are listed from the lowest.
+//! Fields on a GPU have the same edges, and kernels pack them (`gpu`). So have fields of other types than the halo's (`mixed`).
+//! `related` makes a grid from another's cut. `gather` collects a whole field on one rank, or scatters it.
+//! The modules below are listed from the lowest.
 
 mod index_list;
 
 mod block_fold;
 
 mod cells;
+
+mod mixed;
 
 mod frontier;
 
@@ -119,6 +122,8 @@ mod neighbourhood;
 mod exchanges;
 
 mod gpu;
+
+pub(crate) mod arguments;
 
 pub(crate) mod handle;
 

@@ -137,7 +137,7 @@ impl Neighbourhood {
     ) -> Result<()> {
         self.expect_in_step()?;
         let halo = occupant(&mut self.halos[halo_index]);
-        halo.make_room(header.carried_fields(), &self.lanes)?;
+        halo.make_room(header, &self.lanes)?;
         self.under_way.push(halo_index);
         // SAFETY: there is room now, and the caller vouches for the fields, and that the halo is idle.
         unsafe { halo.begin(&mut self.lanes, header, fields, caller, comm, traffic) }

@@ -37,6 +37,7 @@ pub use crate::bootstrap::threads::run_threads;
 pub use crate::engine::communicator::Communicator;
 pub use crate::engine::counted::{Receiver, Sent};
 pub use crate::engine::custom::{Closure, Operator, OwnedOperator};
+pub use crate::halo::arguments::{Field, Fold, TypedField};
 pub use crate::halo::axis_cut::AxisCut;
 pub use crate::halo::decomposition::{Axis, Decomposition, GivenCuts, Stencil};
 pub use crate::halo::related::Relation;

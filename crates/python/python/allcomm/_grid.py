@@ -1,6 +1,7 @@
 """Regular grids, and the ghost cells of grids and meshes."""
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -20,6 +21,9 @@ class Halo:
 
     A field is an array of `shape`, in which `field[halo.owned]` are the rank's own cells. Only
     neighbours take part in an exchange, so a mistake in one ends the communicator on all ranks.
+
+    With a `dtype` such as `(float, 3)`, a cell is an array. Its axes are a field's last, or in
+    Fortran order its first, and the field must be contiguous.
     """
 
     def __init__(self, world: Communicator, plan: _native.Halo, owned: tuple[slice, ...]) -> None:
@@ -27,8 +31,9 @@ class Halo:
         self._plan = plan
         world._halos.add(plan)
         _exit.halos.add(plan)
-        self.shape: tuple[int, ...] = tuple(plan.shape())
-        self.owned: tuple[slice, ...] = owned
+        before, after = plan.cell_axes()
+        self.shape: tuple[int, ...] = (*before, *plan.shape(), *after)
+        self.owned: tuple[slice, ...] = (slice(None),) * len(before) + owned
 
     @classmethod
     def indexed(
@@ -57,6 +62,13 @@ class Halo:
         """Gives the ghosts their owners' values. A rank sets the walls beside its own cells."""
         self._exchange(self._plan.exchange, fields, None)
 
+    def exchange_mixed(self, *fields: Array) -> None:
+        """Exchanges fields of any types, in one message to each neighbour.
+
+        Neighbours must pass the same types. A field with more axes has cells that are arrays.
+        """
+        self._exchange(self._plan.exchange_mixed, fields)
+
     def accumulate(self, *fields: Array, op: str = "sum") -> None:
         """Reduces the ghosts into their owners, which is the reverse of an exchange."""
         self._exchange(self._plan.exchange, fields, str(op))
@@ -64,6 +76,10 @@ class Halo:
     def start_exchange(self, *fields: Array) -> None:
         """Sends the fields' cells as they are now. They can be used and changed until `finish`."""
         self._exchange(self._plan.start, fields, None)
+
+    def start_exchange_mixed(self, *fields: Array) -> None:
+        """Does what `start_exchange` does, for the fields of an `exchange_mixed`."""
+        self._exchange(self._plan.start_mixed, fields)
 
     def start_accumulate(self, *fields: Array, op: str = "sum") -> None:
         """Sends the fields' ghosts as they are now, for an accumulation that `finish` ends."""
@@ -92,7 +108,8 @@ class Grid:
     """A regular grid of 1 to 4 axes, of which each rank owns a block. All ranks make it together.
 
     `periodic` and `ranks` are for all axes or for each, and 0 leaves an axis's ranks to the grid.
-    `order` is that of fields: "C" or "F".
+    `cuts` has, for some axes, the number of cells of each rank along them, which may be zero.
+    `order` is that of fields: "C" or "F". All ranks also make its halos and related grids together.
     """
 
     def __init__(
@@ -102,24 +119,32 @@ class Grid:
         periodic: bool | Sequence[bool] = False,
         *,
         ranks: int | Sequence[int] = 0,
+        cuts: Mapping[int, Sequence[int]] | None = None,
         order: str = "C",
     ) -> None:
         with world._together(Collective.GRID):
             self.cells: tuple[int, ...] = tuple(cells)
-            self._decomposition = _native.Decomposition(
+            self.order: str = parse_order(order)
+            decomposition = _native.Decomposition(
                 world._handle,
                 self.cells,
                 [bool(flag) for flag in self._by_axis("periodic", periodic)],
                 self._by_axis("ranks", ranks),
-                _ORDERS[parse_order(order)],
+                {axis: list(counts) for axis, counts in (cuts or {}).items()},
+                _ORDERS[self.order],
             )
         self._world = world
-        parts = self._decomposition.parts(world.rank)
+        self._adopt(decomposition)
+
+    def _adopt(self, decomposition: _native.Decomposition) -> None:
+        self._decomposition = decomposition
+        parts = decomposition.parts(self._world.rank)
+        self.cells = tuple(part.cells for part in parts)
         self.ranks: tuple[int, ...] = tuple(part.ranks for part in parts)
         """The ranks along each axis."""
         self.coordinates: tuple[int, ...] = tuple(part.coordinate for part in parts)
         """This rank's place among those."""
-        self.owned: tuple[slice, ...] = self.owned_by(world.rank)
+        self.owned: tuple[slice, ...] = self.owned_by(self._world.rank)
         """This rank's cells, as an index into the whole grid."""
 
     def _by_axis(self, what: str, given: Any) -> list[Any]:
@@ -128,6 +153,41 @@ class Grid:
         if len(values) != len(self.cells):
             raise ValueError(f"{what} has {len(values)} entries, for {len(self.cells)} axes")
         return values
+
+    def _related(self, decomposition: _native.Decomposition) -> "Grid":
+        related = copy.copy(self)
+        related._adopt(decomposition)
+        return related
+
+    def staggered(self, along: bool | Sequence[bool]) -> "Grid":
+        """Makes the grid of the faces between the cells, `along` all axes or some.
+
+        Face `i` has the owner of cell `i`. An axis that is not periodic has one more at its end.
+        """
+        with self._world._together(Collective.GRID):
+            flags = [bool(flag) for flag in self._by_axis("along", along)]
+            return self._related(self._decomposition.staggered(flags))
+
+    def coarsened(self, factor: int | Sequence[int] = 2) -> "Grid":
+        """Makes the grid that has one cell for every `factor` of this one's, rounded up.
+
+        Coarse cell `i` has the owner of fine cell `i * factor`, so some ranks may have none.
+        """
+        with self._world._together(Collective.GRID):
+            return self._related(self._decomposition.coarsened(self._by_axis("factor", factor)))
+
+    def pencils(self, axis: int) -> "Grid":
+        """Cuts the same cells so that each rank has all of an `axis`.
+
+        The ranks along it move to the nearest axis that has a single rank, or of two to the later.
+        """
+        with self._world._together(Collective.GRID):
+            return self._related(self._decomposition.pencils(axis))
+
+    def split_along(self, axis: int) -> Communicator:
+        """Groups the ranks whose coordinates differ only along an `axis`, in order of those."""
+        with self._world._together(Collective.SPLIT):
+            return Communicator(self._decomposition.split_along(axis))
 
     def owned_by(self, rank: int) -> tuple[slice, ...]:
         """Returns the cells of any rank, as an index into the whole grid."""

@@ -65,6 +65,10 @@ impl Copying {
 
     /// Whether copies are the quicker way for an exchange with that `header`.
     pub fn is_quicker(&mut self, header: ExchangeHeader) -> Result<bool> {
+        // A plan's rows are those of the halo's own type.
+        if header.is_mixed() {
+            return Ok(false);
+        }
         let is_short = |time: usize| time.saturating_mul(header.fields.into()) <= MOST_TIME;
         if let Some(time) = self.time[header.sent()] {
             return Ok(is_short(time));
@@ -312,7 +316,7 @@ impl CopiedEdges {
 /// but a packed cell has all fields side by side.
 fn place_in_packed(work: &ExchangeWork, upload: &RowCopy, number: usize) -> (*mut u8, Rows) {
     let fields = work.exchange().fields.len();
-    let size = work.packed().element_size;
+    let size = work.packed().room.element_size;
     let first_cell = work.packed().address(upload.field_offset / size, fields);
     let rows = Rows { stride: (fields * size) as isize, ..upload.rows };
     (first_cell.wrapping_add(number * size), rows)

@@ -9,11 +9,12 @@ use allcomm_types::{Datatype, Error, Reduction, Result};
 use super::copied::Copying;
 use super::outboxes;
 use super::owned_block::OwnedBlock;
-use super::packed::{Launch, PackedCells};
+use super::packed::{Launch, PackedCells, Room};
 use super::work::{ExchangePart, ExchangeWork, GpuExchange};
 use crate::backend::device::{Devices, Nccl, Outboxes, PairPath, Pairs, Turn};
 use crate::halo::exchanges::Exchanges;
 use crate::halo::fields::HostFields;
+use crate::halo::header::ExchangeHeader;
 use crate::model::call::{Call, Mode};
 use crate::model::outcome::{Outcome, Stop};
 use crate::progress::team::Team;
@@ -27,9 +28,10 @@ pub(crate) struct DeviceHalo {
     /// The same halo's exchanges on the host, which carry the greetings, and on some routes the cells.
     on_host: Arc<Exchanges>,
     element: Datatype,
-    packed: Option<SharedPackedCells>,
+    /// The packed memory for each size of element that has been exchanged. Only mixed exchanges have other sizes than the halo's.
+    packed: Vec<SharedPackedCells>,
     /// Graphs have memory of their own, since they may be launched while a started exchange has cells in the other.
-    packed_for_graphs: Option<SharedPackedCells>,
+    packed_for_graphs: Vec<SharedPackedCells>,
     /// The number of exchanges so far, by which kernels tell graphs apart.
     exchange_count: u32,
     copying: Copying,
@@ -38,7 +40,14 @@ pub(crate) struct DeviceHalo {
 impl DeviceHalo {
     pub fn new(on_host: Arc<Exchanges>, element: Datatype, owned: OwnedBlock) -> Self {
         let copying = Copying::new(on_host.clone(), element.size(), owned);
-        Self { on_host, element, packed: None, packed_for_graphs: None, exchange_count: 0, copying }
+        Self {
+            on_host,
+            element,
+            packed: Vec::new(),
+            packed_for_graphs: Vec::new(),
+            exchange_count: 0,
+            copying,
+        }
     }
 
     /// Makes or enqueues an exchange, or a part of one. The communicator's `devices` have been
@@ -60,7 +69,7 @@ impl DeviceHalo {
             }
         }
         let mut pairs = devices.pairs(team);
-        self.expect_element_to_fit(pairs.path).map_err(Stop::Refused)?;
+        self.expect_element_to_fit(pairs.path, exchange.header).map_err(Stop::Refused)?;
         if self.on_host.edges.is_empty() {
             return Ok(());
         }
@@ -92,10 +101,19 @@ impl DeviceHalo {
         Ok(outcome?)
     }
 
-    fn expect_element_to_fit(&self, path: PairPath) -> Result<()> {
-        let element = self.element;
+    /// The bytes of an element in the packed memory, for the exchange with that `header`.
+    fn element_size(&self, header: ExchangeHeader) -> usize {
+        if header.is_mixed() { header.fields.into() } else { self.element.size() }
+    }
+
+    fn expect_element_to_fit(&self, path: PairPath, header: ExchangeHeader) -> Result<()> {
         match path {
-            PairPath::Outboxes(outboxes) if element.size() > outboxes.size() => {
+            PairPath::Outboxes(outboxes) if self.element_size(header) > outboxes.size() => {
+                let element = if header.is_mixed() {
+                    "cell of all fields".into()
+                } else {
+                    self.element.to_string()
+                };
                 Err(Error::invalid(format!(
                     "ALLCOMM_CHUNK_SIZE leaves {} bytes for each neighbour, less than one {element}",
                     outboxes.size()
@@ -111,17 +129,27 @@ impl DeviceHalo {
         device: &Device,
         exchange: &GpuExchange,
     ) -> Result<SharedPackedCells> {
-        let kept =
+        let element_size = self.element_size(exchange.header);
+        let all_kept =
             if exchange.capture.is_some() { &mut self.packed_for_graphs } else { &mut self.packed };
-        let fields = exchange.fields.len();
+        let kept = all_kept.iter().find(|packed| packed.room.element_size == element_size);
+        let before =
+            kept.map_or(Room { element_size, elements: 0, components: 1 }, |kept| kept.room);
+        let elements = before.elements.max(exchange.elements_per_cell());
+        let components = match exchange.reduction {
+            Some(reduction) => element_size / reduction.element().size(),
+            None => before.components,
+        };
+        let room = Room { element_size, elements, components };
         if let Some(packed) = kept
-            && packed.max_fields >= fields
+            && room == before
         {
             return Ok(packed.clone());
         }
-        let packed = PackedCells::new(device, &self.on_host.edges, self.element.size(), fields)?;
+        let packed = PackedCells::new(device, &self.on_host.edges, room)?;
         let packed = FreedInBackground::new(packed, device, &self.on_host.member.job.cleanup);
-        *kept = Some(packed.clone());
+        all_kept.retain(|packed| packed.room.element_size != element_size);
+        all_kept.push(packed.clone());
         Ok(packed)
     }
 
@@ -190,17 +218,16 @@ impl DeviceHalo {
 
     /// Enqueues an exchange through the host, whose part the proxy will do.
     fn through_proxy(&self, pairs: &mut Pairs, work: &ExchangeWork) -> Result<()> {
-        let GpuExchange { header, reduction, mode, fields, .. } = *work.exchange();
-        let field_count = fields.len();
+        let GpuExchange { header, reduction, mode, .. } = *work.exchange();
         work.enqueue(pairs, mode, |turn| {
             download(work, turn)?;
             let deferred = self.on_host.defer();
             let packed = work.packed().clone();
             let task = turn.run_on_proxy(work.neighbours(), move |go_ahead| {
                 go_ahead?;
-                // SAFETY: the pinned cells have the edges' cells of that many fields. The task runs after the download, and
+                // SAFETY: the pinned cells have the edges' cells of the header's fields. The task runs after the download, and
                 // the upload waits for it.
-                unsafe { deferred.exchange(header, host_fields(&packed, field_count)?, reduction) }
+                unsafe { deferred.exchange(header, host_fields(&packed, header)?, reduction) }
             })?;
             turn.hold_for_task(task)?;
             upload(work, turn)
@@ -209,14 +236,14 @@ impl DeviceHalo {
 
     /// Makes an exchange through the host, and waits for each step.
     fn through_host(&self, pairs: &mut Pairs, work: &ExchangeWork) -> Result<()> {
-        let GpuExchange { header, reduction, part, fields, .. } = *work.exchange();
+        let GpuExchange { header, reduction, part, .. } = *work.exchange();
         if part != ExchangePart::Finish {
             work.enqueue(pairs, Mode::Blocking, |turn| download(work, turn))?;
             pairs.skip_proxy(work.neighbours());
             pairs.wait()?;
         }
-        let cells = host_fields(work.packed(), fields.len())?;
-        // SAFETY: the pinned cells have the edges' cells of that many fields. The download is over, and the upload has not
+        let cells = host_fields(work.packed(), header)?;
+        // SAFETY: the pinned cells have the edges' cells of the header's fields. The download is over, and the upload has not
         // been enqueued.
         unsafe {
             match part {
@@ -248,27 +275,28 @@ fn on_gpus(
     if mode == Mode::Blocking { pairs.wait() } else { Ok(()) }
 }
 
-/// The pinned copy of the `packed` cells of so many fields, as an exchange on the host takes it.
-fn host_fields(packed: &PackedCells, count: usize) -> Result<HostFields<'static>> {
-    Ok(HostFields::Packed { start: packed.host_address()?, size: packed.element_size, count })
+/// The pinned copy of the `packed` cells of the exchange with that `header`, as an exchange on the host takes it.
+fn host_fields(packed: &PackedCells, header: ExchangeHeader) -> Result<HostFields<'static>> {
+    let size = header.unit(packed.room.element_size);
+    Ok(HostFields::Packed { start: packed.host_address()?, size, count: header.fields.into() })
 }
 
 /// Enqueues the packing of the cells that this rank sends, and their copy to the host.
 fn download(work: &ExchangeWork, turn: &Turn) -> Result<()> {
-    let GpuExchange { header, fields, .. } = *work.exchange();
+    let header = work.exchange().header;
+    let elements = work.exchange().elements_per_cell();
     let stream = turn.stream();
     work.pack(Launch::of(turn))?;
     // SAFETY: the work's packed memory has room for its fields, and the host reads it only once the copy is over.
-    unsafe { work.packed().copy_with_host(Direction::Down, header.sent(), fields.len(), stream) }
+    unsafe { work.packed().copy_with_host(Direction::Down, header.sent(), elements, stream) }
 }
 
 /// Enqueues the copy of the cells that have come from the host, and their unpacking.
 fn upload(work: &ExchangeWork, turn: &Turn) -> Result<()> {
-    let GpuExchange { header, fields, .. } = *work.exchange();
+    let header = work.exchange().header;
+    let elements = work.exchange().elements_per_cell();
     let stream = turn.stream();
     // SAFETY: the work's packed memory has room for its fields, and the host has written it before the copy runs.
-    unsafe {
-        work.packed().copy_with_host(Direction::Up, header.received(), fields.len(), stream)
-    }?;
+    unsafe { work.packed().copy_with_host(Direction::Up, header.received(), elements, stream) }?;
     work.unpack(Launch::of(turn))
 }

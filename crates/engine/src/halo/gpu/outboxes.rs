@@ -26,14 +26,14 @@ pub(super) fn enqueue(
     turn: &mut Turn,
     call: &Call,
 ) -> Result<()> {
-    let GpuExchange { fields, reduction, part, .. } = *work.exchange();
+    let GpuExchange { reduction, part, .. } = *work.exchange();
+    let elements = work.exchange().elements_per_cell();
     let rounds = outboxes.begin(turn, call);
     let launch = Launch::in_rounds(&rounds, outboxes.size());
-    let width = outboxes.size() / work.packed().element_size;
+    let width = outboxes.size() / work.packed().room.element_size;
     let mut faces = FaceRounds { work, rounds, launch, width };
 
-    let round_count =
-        work.edges().map(|edge| rounds_of(edge, fields.len(), width)).max().unwrap_or(0);
+    let round_count = work.edges().map(|edge| rounds_of(edge, elements, width)).max().unwrap_or(0);
     let reads_fields = round_count == 1 && part == ExchangePart::Whole;
     let source = if reads_fields { Local::Fields } else { Local::PackedMemory };
     let destination = if reduction.is_none() { source } else { Local::PackedMemory };
@@ -64,9 +64,9 @@ struct FaceRounds<'a, 't> {
 impl<'a> FaceRounds<'a, '_> {
     /// The edges that take part in a `round`.
     fn edges_in(&self, round: usize) -> impl Iterator<Item = &'a Edge> + Clone + use<'a> {
-        let fields = self.work.exchange().fields.len();
+        let elements = self.work.exchange().elements_per_cell();
         let width = self.width;
-        self.work.edges().filter(move |edge| round < rounds_of(edge, fields, width))
+        self.work.edges().filter(move |edge| round < rounds_of(edge, elements, width))
     }
 
     fn meet(&mut self, round: usize) -> Result<()> {
@@ -77,7 +77,8 @@ impl<'a> FaceRounds<'a, '_> {
     /// Enqueues a round's copies into this rank's outboxes, or out of its neighbours'. Only an exchange of one round can
     /// use the fields themselves.
     fn copy(&self, round: usize, way: FaceCopy, local: Local) -> Result<()> {
-        let GpuExchange { fields, header, .. } = *self.work.exchange();
+        let header = self.work.exchange().header;
+        let elements = self.work.exchange().elements_per_cell();
         let face_of = |edge: &Edge| {
             let (kind, outbox) = match way {
                 FaceCopy::Pack => (header.sent(), self.rounds.outgoing(edge.peer)),
@@ -95,8 +96,8 @@ impl<'a> FaceRounds<'a, '_> {
             }
             // In the packed memory a face is a run of elements, of which this round takes some.
             let done = round * self.width;
-            let left = (whole.cells * fields.len()).saturating_sub(done);
-            Face { first: whole.first * fields.len() + done, cells: left.min(self.width), ..whole }
+            let left = (whole.cells * elements).saturating_sub(done);
+            Face { first: whole.first * elements + done, cells: left.min(self.width), ..whole }
         };
         let faces = self.edges_in(round).map(face_of);
         let packed = self.work.packed();
@@ -104,15 +105,15 @@ impl<'a> FaceRounds<'a, '_> {
         // outboxes, which the meetings keep the writer and the reader from using at once.
         unsafe {
             match local {
-                Local::Fields => packed.copy_faces(fields, faces, way, self.launch),
+                Local::Fields => self.work.copy_faces(faces, way, self.launch),
                 Local::PackedMemory => packed.copy_runs(faces, way, self.launch),
             }
         }
     }
 }
 
-/// The rounds that an `edge` takes with so many `fields`, if `width` elements fit in an outbox. Both its ends get the
-/// same number.
-fn rounds_of(edge: &Edge, fields: usize, width: usize) -> usize {
-    (edge.longest() * fields).div_ceil(width)
+/// The rounds that an `edge` takes with so many `elements` to a cell, if `width` of them fit in an outbox. Both its ends get
+/// the same number.
+fn rounds_of(edge: &Edge, elements: usize, width: usize) -> usize {
+    (edge.longest() * elements).div_ceil(width)
 }

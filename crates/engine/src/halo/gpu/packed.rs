@@ -3,10 +3,13 @@
 //! Packed, the cells are all edges' owned cells and then all their ghosts, each cell with its fields side by side. So what
 //! goes to one neighbour is in one piece, however many fields there are. A *face* is such a piece: the cells of one kind
 //! that a rank shares with one neighbour.
+//!
+//! A kernel takes fields whose cells have one size. So in a mixed exchange, a face has all cells of the first run of such
+//! fields, and then those of the next run. To all that only moves faces, that looks like one field with long elements.
 
 use std::array::from_fn;
 use std::ops::Range;
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use allcomm_device::driver::{Direction, RawStream};
@@ -16,6 +19,7 @@ use allcomm_types::{Reduction, Result};
 
 use crate::backend::device::{OutboxRounds, Turn};
 use crate::halo::edge::{CellKind, Edge};
+use crate::halo::mixed::SizedField;
 use crate::model::fallible;
 
 /// Where and how a kernel runs. It can be made only from a call's turn, so its stream is live.
@@ -61,8 +65,8 @@ struct IndexLists {
 }
 
 impl IndexLists {
-    /// The edges have so many `cells` in all.
-    fn new(device: &Device, edges: &[Edge], cells: usize) -> Result<Self> {
+    /// The edges have so many `cells` in all, each of so many `components`.
+    fn new(device: &Device, edges: &[Edge], cells: usize, components: usize) -> Result<Self> {
         let mut indices = fallible::with_capacity(cells)?;
         for edge in edges {
             edge.cells.owned.list(&mut indices);
@@ -80,7 +84,7 @@ impl IndexLists {
         for of_one_cell in ghosts.chunk_by(|&one, &other| indices[one] == indices[other]) {
             let end = starts[owners.len()] + of_one_cell.len();
             fallible::push(&mut starts, end)?;
-            fallible::push(&mut owners, indices[of_one_cell[0]])?;
+            fallible::push(&mut owners, indices[of_one_cell[0]] * components)?;
         }
 
         let mut all: Vec<usize> =
@@ -116,14 +120,38 @@ struct FieldBatch {
     offset: usize,
 }
 
+/// The batches of so many fields, whose cells have that `size`.
+fn batches(
+    count: usize,
+    size: usize,
+    address_of: impl Fn(usize) -> *mut u8,
+) -> impl Iterator<Item = FieldBatch> {
+    (0..count).step_by(Fields::MAX).map(move |first| {
+        let in_batch = Fields::MAX.min(count - first);
+        let addresses =
+            from_fn(|at| if at < in_batch { address_of(first + at) } else { null_mut() });
+        let fields =
+            Fields { addresses, count: in_batch as u32, stride: count as u32, size: size as u32 };
+        FieldBatch { fields, offset: first * size }
+    })
+}
+
+/// What packed memory has room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Room {
+    /// The bytes of an element.
+    pub element_size: usize,
+    /// The most elements to a cell.
+    pub elements: usize,
+    /// The numbers in an element, as an accumulation sees it.
+    pub components: usize,
+}
+
 /// The memory in which one halo's cells are packed.
 #[derive(Debug)]
 pub(super) struct PackedCells {
     device: Device,
-    /// The bytes of an element.
-    pub element_size: usize,
-    /// The most fields that there is room for.
-    pub max_fields: usize,
+    pub room: Room,
     /// The number of owned cells, which come first, and of all cells.
     owned_cells: usize,
     all_cells: usize,
@@ -134,29 +162,23 @@ pub(super) struct PackedCells {
 }
 
 impl PackedCells {
-    pub fn new(
-        device: &Device,
-        edges: &[Edge],
-        element_size: usize,
-        max_fields: usize,
-    ) -> Result<Self> {
+    pub fn new(device: &Device, edges: &[Edge], room: Room) -> Result<Self> {
         let owned_cells: usize = edges.iter().map(|edge| edge.cells.owned.len()).sum();
         let ghost_cells: usize = edges.iter().map(|edge| edge.cells.ghosts.len()).sum();
         let all_cells = owned_cells + ghost_cells;
         Ok(Self {
             device: device.clone(),
-            element_size,
-            max_fields,
+            room,
             owned_cells,
             all_cells,
-            lists: IndexLists::new(device, edges, all_cells)?,
-            on_device: Allocation::new(device, all_cells * element_size * max_fields)?,
+            lists: IndexLists::new(device, edges, all_cells, room.components)?,
+            on_device: Allocation::new(device, all_cells * room.element_size * room.elements)?,
             on_host: OnceLock::new(),
         })
     }
 
     /// Where the cells of one `kind` lie among the packed ones.
-    fn cells_of(&self, kind: CellKind) -> Range<usize> {
+    pub fn cells_of(&self, kind: CellKind) -> Range<usize> {
         match kind {
             CellKind::Owned => 0..self.owned_cells,
             CellKind::Ghosts => self.owned_cells..self.all_cells,
@@ -165,7 +187,13 @@ impl PackedCells {
 
     /// Where cell `index` is packed on the device, in an exchange of so many `fields`.
     pub fn address(&self, index: usize, fields: usize) -> *mut u8 {
-        self.on_device.as_ptr().wrapping_add(index * fields * self.element_size)
+        self.on_device.as_ptr().wrapping_add(index * fields * self.room.element_size)
+    }
+
+    /// The face of some packed `cells`, at its place on the device in an exchange of so many `fields`.
+    pub fn face(&self, cells: Range<usize>, fields: usize) -> Face {
+        let packed = self.address(cells.start, fields);
+        Face { first: cells.start, cells: cells.len(), packed, meetings: null() }
     }
 
     /// Where all cells are packed on the host.
@@ -175,16 +203,6 @@ impl PackedCells {
         }
         let memory = Pinned::new(&self.device, self.on_device.size())?;
         Ok(self.on_host.get_or_init(|| memory).as_ptr())
-    }
-
-    fn batches(&self, fields: &[*mut u8]) -> impl Iterator<Item = FieldBatch> {
-        let stride = fields.len() as u32;
-        let size = self.element_size;
-        fields.chunks(Fields::MAX).enumerate().map(move |(index, batch)| {
-            let addresses = from_fn(|at| batch.get(at).copied().unwrap_or_default());
-            let fields = Fields { addresses, count: batch.len() as u32, stride, size: size as u32 };
-            FieldBatch { fields, offset: index * Fields::MAX * size }
-        })
     }
 
     /// Enqueues the copies between some `faces` of the fields, and the places where those say that they are packed.
@@ -200,11 +218,45 @@ impl PackedCells {
         launch: Launch,
     ) -> Result<()> {
         let indices = self.lists.address(&self.lists.cells);
-        for FieldBatch { fields, offset } in self.batches(fields) {
+        for FieldBatch { fields, offset } in
+            batches(fields.len(), self.room.element_size, |field| fields[field])
+        {
             let faces =
                 faces.clone().map(|face| Face { packed: face.packed.wrapping_add(offset), ..face });
             // SAFETY: the caller keeps the fields, the places and the stream, and these indices are of the edges' cells.
             unsafe { self.launch_faces(fields, indices, faces, way, launch) }?;
+        }
+        Ok(())
+    }
+
+    /// Does what [`copy_faces`](Self::copy_faces) does, for the `fields` of a mixed exchange. Each face is that of one edge.
+    ///
+    /// # Safety
+    /// The fields have the edges' cells, and the faces' places have room for theirs. All of that stays valid, and free of
+    /// conflicting access, until the work is over. The stream is live.
+    pub unsafe fn copy_mixed_faces(
+        &self,
+        fields: &[SizedField],
+        faces: impl Iterator<Item = Face> + Clone,
+        way: FaceCopy,
+        launch: Launch,
+    ) -> Result<()> {
+        let indices = self.lists.address(&self.lists.cells);
+        // The bytes of a cell in the earlier runs of fields.
+        let mut before = 0;
+        for run in fields.chunk_by(|one, next| one.cell_size == next.cell_size) {
+            let size = run[0].cell_size;
+            for FieldBatch { fields, offset } in
+                batches(run.len(), size, |field| run[field].address)
+            {
+                let faces = faces.clone().map(|face| Face {
+                    packed: face.packed.wrapping_add(face.cells * before + offset),
+                    ..face
+                });
+                // SAFETY: the caller keeps the fields, the places and the stream, and these indices are of the edges' cells.
+                unsafe { self.launch_faces(fields, indices, faces, way, launch) }?;
+            }
+            before += run.len() * size;
         }
         Ok(())
     }
@@ -221,7 +273,9 @@ impl PackedCells {
         way: FaceCopy,
         launch: Launch,
     ) -> Result<()> {
-        let batch = self.batches(&[self.on_device.as_ptr()]).next().expect("there is one field");
+        let batch = batches(1, self.room.element_size, |_| self.on_device.as_ptr())
+            .next()
+            .expect("there is one field");
         // SAFETY: the caller keeps the places and the stream, and with no indices the runs are taken as they lie.
         unsafe { self.launch_faces(batch.fields, null(), runs, way, launch) }
     }
@@ -253,30 +307,14 @@ impl PackedCells {
         Ok(())
     }
 
-    /// Enqueues the copy of all cells of one `kind` between the fields and this memory.
-    ///
-    /// # Safety
-    /// The fields have the edges' cells, and there is room here for so many. They and this memory stay valid, and free of
-    /// conflicting access, until the work is over. The stream is live.
-    pub unsafe fn copy_all(
-        &self,
-        fields: &[*mut u8],
-        kind: CellKind,
-        way: FaceCopy,
-        launch: Launch,
-    ) -> Result<()> {
-        let cells = self.cells_of(kind);
-        let packed = self.address(cells.start, fields.len());
-        let face = Face { first: cells.start, cells: cells.len(), packed, meetings: null() };
-        // SAFETY: the caller keeps the fields and the stream, and this memory has room for the face.
-        unsafe { self.copy_faces(fields, std::iter::once(face), way, launch) }
-    }
-
     /// Enqueues the fold of the neighbours' ghosts, which have been packed here, into the owned cells.
     ///
+    /// The kernel takes each component of each field for a field, whose cells lie as far apart as the list of owners says.
+    ///
     /// # Safety
-    /// The fields have the edges' cells, and there is room here for so many. They and this memory stay valid, and free of
-    /// conflicting access, until the work is over. The stream is live.
+    /// The fields have the edges' cells, and there is room here for so many. Each cell has the room's number of components, of
+    /// the reduction's type. The fields and this memory stay valid, and free of conflicting access,
+    /// until the work is over. The stream is live.
     pub unsafe fn accumulate(
         &self,
         fields: &[*mut u8],
@@ -287,7 +325,10 @@ impl PackedCells {
             return Ok(());
         }
         let lists = &self.lists;
-        for FieldBatch { fields, offset } in self.batches(fields) {
+        let components = self.room.components;
+        let size = self.room.element_size / components;
+        let address_of = |at: usize| fields[at / components].wrapping_add(at % components * size);
+        for FieldBatch { fields, offset } in batches(fields.len() * components, size, address_of) {
             let accumulation = Accumulation {
                 guard: launch.guard,
                 fields,
@@ -320,7 +361,7 @@ impl PackedCells {
         stream: RawStream,
     ) -> Result<()> {
         let cells = self.cells_of(kind);
-        let cell_size = fields * self.element_size;
+        let cell_size = fields * self.room.element_size;
         let on_device = self.address(cells.start, fields);
         let on_host = self.host_address()?.wrapping_add(cells.start * cell_size);
         if cells.is_empty() || cell_size == 0 {

@@ -1,0 +1,68 @@
+//! Fields whose cells are small arrays, which NumPy shows as more axes.
+//!
+//! Those axes are the fastest: the last in C order, and the first in Fortran order.
+
+use std::num::NonZeroU32;
+
+use allcomm_engine::raw::{Communicator, Raw, TypedField};
+use allcomm_types::{Datatype, Order};
+use pyo3::prelude::*;
+
+use crate::array::{Access, Array};
+use crate::wait::mistake;
+
+/// What one cell of a field is.
+pub struct Cell {
+    /// The type of the array's elements.
+    pub component: Datatype,
+    /// It is empty for a cell that is one element.
+    pub shape: Vec<usize>,
+}
+
+impl Cell {
+    /// The cell of an array `like` that NumPy makes with no elements, to whose one axis a type such as `(float, 3)` adds more.
+    pub fn like(like: &Array) -> Self {
+        Self { component: like.element, shape: like.shape.iter().skip(1).copied().collect() }
+    }
+
+    /// Its type, which has the name that Rust gives such an array.
+    pub fn element(&self) -> PyResult<Datatype> {
+        let mut element = self.component;
+        for &len in self.shape.iter().rev() {
+            let size = u32::try_from(element.size().saturating_mul(len)).ok();
+            let Some(size) = size.and_then(NonZeroU32::new) else {
+                return Err(mistake(format!("a cell can't have the shape {:?}", self.shape)));
+            };
+            element = Datatype::named(&format!("[{element}; {len}]"), size);
+        }
+        Ok(element)
+    }
+}
+
+/// Describes an `array` as a field in that `order`, whose cells take so many of its axes.
+pub fn field_of<'a>(
+    world: &Communicator,
+    array: &'a Array,
+    cell_axes: usize,
+    order: Order,
+    access: Access,
+) -> PyResult<TypedField<'a>> {
+    // An array with no elements, as a rank with no cells may have, counts as contiguous only in C order.
+    let order_in_memory = if array.len() == 0 { Order::C } else { order };
+    let raw = array.raw(world, order_in_memory, access)?;
+    if cell_axes == 0 {
+        return Ok(TypedField { raw, element: array.element });
+    }
+    if array.shape.len() <= cell_axes || !array.is_contiguous(order_in_memory) {
+        return Err(mistake(format!(
+            "a field whose cells are arrays must be contiguous in {order} order, with the cells' {cell_axes} axes as its fastest"
+        )));
+    }
+    let (shape, cell_shape) = if order == Order::C {
+        array.shape.split_at(array.shape.len() - cell_axes)
+    } else {
+        (&array.shape[cell_axes..], &array.shape[..cell_axes])
+    };
+    let element = Cell { component: array.element, shape: cell_shape.into() }.element()?;
+    Ok(TypedField { raw: Raw { shape, len: shape.iter().product(), ..raw }, element })
+}
