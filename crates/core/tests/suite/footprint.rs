@@ -180,6 +180,13 @@ fn mpi_a_halo_allocates_nothing() {
                 ALLOCATIONS.get()
             };
             assert_eq!(count_after_a_start(), count_after_a_start());
+            let mut flags = vec![0u8; field.len()];
+            let mut count_after_mixing = || {
+                halo.exchange_mixed((&mut field, &mut flags)).unwrap();
+                halo.exchange(&mut field).unwrap();
+                ALLOCATIONS.get()
+            };
+            assert_eq!(count_after_mixing(), count_after_mixing());
             world.barrier().unwrap();
         }
     });

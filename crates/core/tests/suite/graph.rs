@@ -35,6 +35,7 @@ macro_rules! on_both {
 on_both! {
     replays_mix_with_plain_calls, mpi_gpu_replays_mix_with_plain_calls: replays where captures;
     scans_replay, mpi_gpu_scans_replay: scans where captures;
+    halos_of_other_types_replay, mpi_gpu_halos_of_other_types_replay: other_types where captures;
     mpi_other_routes_refuse, mpi_gpu_other_routes_refuse: refusals where cannot_capture_on_one_gpu;
     drops_come_in_any_order, mpi_gpu_drops_come_in_any_order: drops where on_peer_threads_or_nccl;
     different_replays_are_named, gpu_different_replays_are_named: different_replays where on_peer_threads;
@@ -77,6 +78,30 @@ fn scans(setting: Setting) {
             drop(graph);
             assert!(before.to_vec().unwrap() == vec![(1..=rank).product::<u64>(); len]);
         }
+    });
+}
+
+/// Each call needs other packed memory than the last, and the graph must keep all of it.
+fn other_types(setting: Setting) {
+    setting.run(Config::new(), |world| {
+        let stream = new_stream(&world);
+        let rank = world.rank() as u32;
+        let next = (world.rank() + 1) % world.size();
+        let mut halo = Halo::indexed(&world, 1, &[next]).unwrap();
+        let mut pairs = DeviceArray::from_slice(&stream, &[[rank, 1], [0, 0]]).unwrap();
+        let mut bytes = DeviceArray::from_slice(&stream, &[rank as u8, 0]).unwrap();
+        let graph = world.capture(&stream, || {
+            halo.enqueue_exchange(&mut pairs)?;
+            halo.enqueue_accumulate(&mut pairs, Op::Sum)?;
+            halo.enqueue_exchange_mixed((&mut bytes, &mut pairs))
+        });
+        let graph = graph.unwrap();
+        for _ in 0..2 {
+            graph.launch().unwrap();
+        }
+        world.synchronize().unwrap();
+        assert_eq!(pairs.to_vec().unwrap(), [[4 * rank, 4], [4 * next as u32, 4]]);
+        assert_eq!(bytes.to_vec().unwrap(), [rank as u8, next as u8]);
     });
 }
 

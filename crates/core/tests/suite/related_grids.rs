@@ -23,7 +23,7 @@ fn staggered_and_coarser_grids_keep_their_parents_owners() {
 
 #[test]
 fn pencils_are_transposed_within_rows_and_columns() {
-    on_threads(6, Config::new(), |world| {
+    on_host_routes(6, |world| {
         let along_z = Grid::builder([4, 5, 2]).ranks([2, 3, 1]).build(&world).unwrap();
         let along_y = along_z.pencils(1).unwrap();
         let along_x = along_y.pencils(0).unwrap();
