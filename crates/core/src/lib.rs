@@ -42,6 +42,7 @@ mod interop;
 mod local;
 mod many;
 mod migration;
+mod mixed_fields;
 mod point_to_point;
 mod redistribution;
 mod request;
@@ -68,8 +69,8 @@ pub use allcomm_engine::raw::{
 };
 pub use allcomm_types::trace::{Phase, Profile};
 pub use allcomm_types::{
-    Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Plain, Reducible, Result,
-    Storable,
+    Accumulable, Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Plain,
+    Reducible, Result, Storable,
 };
 pub use block::Block;
 pub use buffer::{Buffer, BufferMut, OnDevice, Owned};
@@ -79,6 +80,7 @@ pub use grid::{Grid, GridBuilder};
 pub use halo::{Exchange, Halo};
 pub use local::layout_of;
 pub use migration::Migration;
+pub use mixed_fields::{Fields, FieldsMut};
 pub use redistribution::Redistribution;
 pub use request::Request;
 pub use shaped::CutAxis;

@@ -23,6 +23,7 @@ mod huge;
 mod ipc;
 mod meshes;
 mod migration;
+mod multigrid;
 mod nodes;
 mod overlap;
 mod plain;
@@ -32,6 +33,7 @@ mod random_halos;
 mod real_device;
 mod redistribution;
 #[cfg(feature = "cudarc-019")]
+mod related_grids;
 mod replays;
 mod request;
 mod shared_array;
