@@ -5,7 +5,7 @@
 use std::num::NonZeroU32;
 
 use allcomm_engine::raw::{Communicator, Raw, TypedField};
-use allcomm_types::{Datatype, Order};
+use allcomm_types::{CellType, Datatype, Order};
 use pyo3::prelude::*;
 
 use crate::array::{Access, Array};
@@ -37,6 +37,15 @@ impl Cell {
         }
         Ok(element)
     }
+
+    /// How a file describes it, if it lies in a field of that `order`.
+    pub fn stored(&self, order: Order) -> CellType {
+        let mut shape = self.shape.clone();
+        if order == Order::Fortran {
+            shape.reverse();
+        }
+        CellType { scalar: self.component, shape }
+    }
 }
 
 /// Describes an `array` as a field in that `order`, whose cells take so many of its axes.
@@ -47,13 +56,11 @@ pub fn field_of<'a>(
     order: Order,
     access: Access,
 ) -> PyResult<TypedField<'a>> {
-    // An array with no elements, as a rank with no cells may have, counts as contiguous only in C order.
-    let order_in_memory = if array.len() == 0 { Order::C } else { order };
-    let raw = array.raw(world, order_in_memory, access)?;
+    let raw = array.raw(world, order, access)?;
     if cell_axes == 0 {
         return Ok(TypedField { raw, element: array.element });
     }
-    if array.shape.len() <= cell_axes || !array.is_contiguous(order_in_memory) {
+    if array.shape.len() <= cell_axes || !array.is_contiguous(order) {
         return Err(mistake(format!(
             "a field whose cells are arrays must be contiguous in {order} order, with the cells' {cell_axes} axes as its fastest"
         )));

@@ -296,7 +296,9 @@ impl Halo {
         let world = self.world.for_collective(py)?;
         let field = self.raw(&world, &field, Access::Read)?;
         // SAFETY: the field has the halo's type, which is the cell's, and is held until the call is over.
-        self.with_plan(py, |plan| unsafe { plan.write(&path, &self.element.into(), field) })
+        self.with_plan(py, |plan| unsafe {
+            plan.write(&path, &self.cell.stored(self.layout.order()), field)
+        })
     }
 
     fn read(&self, py: Python, path: PathBuf, field: Array) -> PyResult<()> {
@@ -304,6 +306,8 @@ impl Halo {
         let field = self.raw(&world, &field, Access::Write)?;
         // SAFETY: the field has the halo's type, which is the cell's, can be written, and is held until
         // the call is over.
-        self.with_plan(py, |plan| unsafe { plan.read(&path, &self.element.into(), field) })
+        self.with_plan(py, |plan| unsafe {
+            plan.read(&path, &self.cell.stored(self.layout.order()), field)
+        })
     }
 }

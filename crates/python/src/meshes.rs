@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
 use crate::array::{Access, Array, common_element};
+use crate::cells::Cell;
 use crate::halo::Halo;
 use crate::handle::Handle;
 use crate::wait::{call, mistake};
@@ -33,14 +34,15 @@ pub fn halo_by_ids(
     owned_ids: &[u8],
     ghost_ids: &[u8],
 ) -> PyResult<Halo> {
-    let element = like.element;
+    let cell = Cell::like(&like);
+    let element = cell.element()?;
     let owned_ids = numbers(owned_ids, u64::from_ne_bytes)?;
     let ghost_ids = numbers(ghost_ids, u64::from_ne_bytes)?;
     let py = handle.py();
     let handle = handle.get();
     handle.collective(py, |world| {
         let plan = world.halo_by_ids(element, &owned_ids, &ghost_ids)?;
-        Ok(Halo::new(handle.sibling(world), plan))
+        Ok(Halo::new(handle.sibling(world), plan).of_cells(cell))
     })
 }
 

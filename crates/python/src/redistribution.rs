@@ -2,12 +2,13 @@
 
 use std::sync::Mutex;
 
-use allcomm_engine::raw::{self, Communicator, Ownership, Raw};
+use allcomm_engine::raw::{self, Communicator, Ownership, Raw, TypedField};
 use allcomm_types::{Datatype, Error, Order, Result};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::array::{Access, Array, should_enqueue};
+use crate::cells::{Cell, field_of};
 use crate::handle::Handle;
 use crate::request::Operation;
 use crate::wait::{self, call};
@@ -55,24 +56,6 @@ impl Block {
             padding: self.padding.clone(),
         }
     }
-
-    /// Describes `arrays` that hold this block, for the engine.
-    fn raws<'a>(
-        &self,
-        world: &Communicator,
-        element: Datatype,
-        arrays: &'a [Array],
-        access: Access,
-    ) -> PyResult<Vec<Raw<'a>>> {
-        let describe = |array: &'a Array| {
-            if array.element != element {
-                let message = format!("the array holds {}, and the plan {element}", array.element);
-                return Err(PyTypeError::new_err(message));
-            }
-            array.raw(world, self.array_order(), access)
-        };
-        arrays.iter().map(describe).collect()
-    }
 }
 
 /// The sources and the destinations of one call, as the engine takes them.
@@ -87,11 +70,32 @@ pub struct Redistribution {
     plan: Mutex<Option<raw::Redistribution>>,
     world: Handle,
     element: Datatype,
+    cell: Cell,
     have: Block,
     want: Block,
 }
 
 impl Redistribution {
+    /// Describes `arrays` that hold a `block`, for the engine.
+    fn raws<'a>(
+        &self,
+        world: &Communicator,
+        block: &Block,
+        arrays: &'a [Array],
+        access: Access,
+    ) -> PyResult<Vec<Raw<'a>>> {
+        let describe = |array: &'a Array| {
+            let TypedField { raw, element } =
+                field_of(world, array, self.cell.shape.len(), block.array_order(), access)?;
+            if element != self.element {
+                let message = format!("the array holds {element}, and the plan {}", self.element);
+                return Err(PyTypeError::new_err(message));
+            }
+            Ok(raw)
+        };
+        arrays.iter().map(describe).collect()
+    }
+
     fn describe<'a>(
         &self,
         world: &Communicator,
@@ -104,8 +108,8 @@ impl Redistribution {
             Direction::Backward => (&self.want, &self.have),
         };
         Ok(Fields {
-            sources: from.raws(world, self.element, sources, Access::Read)?,
-            destinations: to.raws(world, self.element, destinations, Access::Write)?,
+            sources: self.raws(world, from, sources, Access::Read)?,
+            destinations: self.raws(world, to, destinations, Access::Write)?,
         })
     }
 
@@ -122,12 +126,13 @@ impl Redistribution {
     /// Makes the plan, for cells that have the type of the array `like`.
     #[new]
     fn new(handle: &Bound<Handle>, like: Array, have: Block, want: Block) -> PyResult<Self> {
-        let element = like.element;
+        let cell = Cell::like(&like);
+        let element = cell.element()?;
         let py = handle.py();
         let handle = handle.get();
         handle.collective(py, |world| {
             let plan = Mutex::new(Some(world.redistribution(element, &have.raw(), &want.raw())?));
-            Ok(Self { plan, world: handle.sibling(world), element, have, want })
+            Ok(Self { plan, world: handle.sibling(world), element, cell, have, want })
         })
     }
 

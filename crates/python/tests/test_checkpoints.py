@@ -72,3 +72,22 @@ def test_views_and_mistakes(world: allcomm.Communicator) -> None:
         with pytest.raises(allcomm.InvalidArgumentError, match="can't hold"):
             allcomm.Halo.indexed(world, 2, [], struct).write(path, np.zeros(2, struct))
         assert np.load(path).tolist() == [0, 2, 10, 12]
+
+
+@on_ranks(2)
+def test_cells_that_are_arrays_are_more_axes(world: allcomm.Communicator) -> None:
+    whole = np.arange(4 * 6 * 3.0).reshape(4, 6, 3)
+    grid = allcomm.Grid(world, [4, 6])
+    halo = grid.halo(0, dtype=(float, 3))
+    field = whole[grid.owned].copy()
+    with shared_path(world) as path:
+        halo.write(path, field)
+        assert (np.load(path) == whole).all()
+        field[...] = 0
+        halo.read(path, field)
+    gathered = np.zeros_like(whole)
+    everything = allcomm.Block(np.s_[:4, :6])
+    allcomm.Redistribution(world, grid.block(), everything, (float, 3)).forward(field, gathered)
+    assert (gathered == whole).all()
+    mesh = allcomm.Halo.by_ids(world, [world.rank], [1 - world.rank], dtype=(float, 3))
+    assert mesh.shape == (2, 3)

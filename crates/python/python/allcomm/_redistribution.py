@@ -17,6 +17,8 @@ class Redistribution:
     All ranks make it together, and each call of it is a collective. An array has its block's
     `shape` and order, or is flat. What several ranks want is copied to each. A cell that is wanted
     and that no rank has, or that two have, is an error on all ranks.
+
+    With a `dtype` such as `(float, 3)` a cell is an array, whose axes are as in a `Halo`.
     """
 
     def __init__(self, world: Communicator, have: Block, want: Block, dtype: Any = float) -> None:
