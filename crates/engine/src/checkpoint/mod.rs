@@ -9,7 +9,7 @@
 //! in Fortran order only changes the slabs, and the redistribution transposes them.
 //!
 //! Every step that touches the file ends with a vote, so a failure on one rank stops all at the same point, and the communicator
-//! goes on. No rank waits for longer than another takes over a slab or two, so the timeout does not limit the size of a file.
+//! goes on. Each vote is a wait of its own, so the timeout applies to one step and not to the whole file.
 //!
 //! `write` fills a *partial file* beside its target, which is renamed once all ranks have flushed it (`replacement`). `read` checks
 //! the header (`npy`) and the length before it touches the field. The modules below are listed from the lowest.

@@ -100,7 +100,7 @@ impl Draft {
 /// One rank's handle on the partial file.
 ///
 /// It sends each slab on its way to the disk at once, and waits for the one before. So the disk works during the next round, and
-/// the last flush has only one slab left to wait for.
+/// the last flush has only one slab and the disk's own cache left to wait for.
 struct Sink {
     file: File,
     /// The bytes of the file that the last slab has filled.
