@@ -110,6 +110,7 @@ class Grid:
         start = np.empty_like(numbers)
         middle = np.zeros(first.subshapeB, np.complex128)
         end = np.zeros(second.subshapeB, np.complex128)
+        middle_again = np.zeros_like(middle)
         back = np.zeros_like(numbers)
 
         def prepare() -> None:
@@ -118,8 +119,8 @@ class Grid:
         def work() -> None:
             first.forward(start, middle)
             second.forward(middle, end)
-            second.backward(end, middle)
-            first.backward(middle, back)
+            second.backward(end, middle_again)
+            first.backward(middle_again, back)
 
         row = self.row("transposes", prepare, work)
         self.expect(end, self.cell_numbers(is_transformed=True), "the forward transposes")

@@ -11,7 +11,8 @@ use crate::halo::Halo;
 /// together. NumPy opens it, and any number of ranks reads it back. The ranks share the work, with 8 MiB of the file each at a time.
 ///
 /// All ranks make each call together, with the same path, and must see the same file system there. A failure on one rank is an error
-/// on all, after which the communicator still works. A field on a GPU is copied whole to the host.
+/// on all, after which the communicator still works. A field on a GPU is copied whole to the host. A halo [by ids](Self::by_ids)
+/// has no global order, and is refused.
 ///
 /// ```
 /// # let world = allcomm::init()?;
@@ -49,7 +50,7 @@ impl<T: Storable> Halo<T> {
     ///
     /// # Errors
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the file has another type or shape, and [`Io`](crate::ErrorKind::Io)
-    /// if it is missing, short or no `.npy` file. The field is then as it was. Only a disk that fails midway leaves it partly filled.
+    /// if it is missing, short or no `.npy` file. The field is then as it was. A disk or a rank that fails midway leaves it partly filled.
     pub fn read(
         &self,
         path: impl AsRef<Path>,

@@ -144,7 +144,7 @@ impl<const N: usize> Grid<N> {
 
     /// The grid that has one cell for every `factor` of this one's, rounded up. All ranks call it together.
     ///
-    /// Coarse cell `i` has the owner of fine cell `i * factor`, so some ranks may be left with none. A halo on the fine grid of
+    /// Coarse cell `i` has the owner of fine cell `i * factor`, so some ranks may be left with none. A [`Box`](Stencil::Box) halo on the fine grid of
     /// width `factor - 1` reaches the rest of a coarse cell, and one of width 1 on the coarse grid the parent of each fine cell.
     ///
     /// ```

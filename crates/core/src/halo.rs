@@ -10,7 +10,7 @@ use allcomm_types::{Accumulable, Datatype, Layout, Op, Plain, Result};
 
 use crate::buffer::{Buffer, BufferMut, OnDevice};
 use crate::communicator::Communicator;
-use crate::mixed_fields::{Fields, FieldsMut};
+use crate::mixed_fields::{DeviceFields, Fields, FieldsMut};
 
 /// The plan by which ranks fill each other's ghost cells, from [`Grid::halo`](crate::Grid::halo) or
 /// [`indexed`](Self::indexed).
@@ -53,6 +53,14 @@ pub struct Halo<T: Plain> {
 #[must_use = "only finishing an exchange writes its result"]
 #[derive(Debug)]
 pub struct Exchange<'a, T: Plain>(&'a mut Halo<T>);
+
+/// An [`Exchange`] of fields whose cells have several `Types`.
+#[must_use = "only finishing an exchange writes its result"]
+#[derive(Debug)]
+pub struct MixedExchange<'a, T: Plain, Types> {
+    exchange: Exchange<'a, T>,
+    types: PhantomData<Types>,
+}
 
 /// How an `op` reduces cells of `T`.
 #[inline]
@@ -239,14 +247,14 @@ impl<T: Plain> Halo<T> {
         self.enqueue(fields, None)
     }
 
-    /// Enqueues an [`exchange_mixed`](Self::exchange_mixed), whose fields must all be on a GPU.
+    /// Enqueues an [`exchange_mixed`](Self::exchange_mixed).
     pub fn enqueue_exchange_mixed<Types>(
         &mut self,
-        mut fields: impl FieldsMut<Types>,
+        mut fields: impl DeviceFields<Types>,
     ) -> Result<()> {
         let ownership = fields.ownership();
-        // SAFETY: each is a buffer that describes itself and its type. The engine refuses any that is not on a GPU, and there
-        // their later uses and their release follow their streams and any graph.
+        // SAFETY: each is a buffer that describes itself and its type. Their
+        // later uses and their release follow their streams and any graph.
         unsafe { self.abandon_started().enqueue_exchange(fields.describe_mut(), None, ownership) }?;
         fields.note_writes();
         Ok(())
@@ -310,12 +318,12 @@ impl<T: Plain> Halo<T> {
         self.start(fields.iter().map(|field| field.raw()), None)
     }
 
-    /// Sends the cells of an [`exchange_mixed`](Self::exchange_mixed), which [`Exchange::finish_mixed`] ends.
+    /// Sends the cells of an [`exchange_mixed`](Self::exchange_mixed), as [`start_exchange`](Self::start_exchange) does.
     pub fn start_exchange_mixed<Types>(
         &mut self,
         fields: impl Fields<Types>,
-    ) -> Result<Exchange<'_, T>> {
-        self.start(fields.describe(), None)
+    ) -> Result<MixedExchange<'_, T, Types>> {
+        Ok(MixedExchange { exchange: self.start(fields.describe(), None)?, types: PhantomData })
     }
 
     /// Sends the ghosts of an [`accumulate`](Self::accumulate). They are folded into the cells as those are at the
@@ -392,11 +400,13 @@ impl<T: Plain> Exchange<'_, T> {
         // SAFETY: each is a buffer of `T` that describes itself, and is borrowed mutably.
         unsafe { self.0.raw.finish(fields.iter_mut().map(|field| field.raw_mut())) }
     }
+}
 
-    /// [`finish`](Self::finish), for fields of the types that [`Halo::start_exchange_mixed`] was given.
-    pub fn finish_mixed<Types>(self, mut fields: impl FieldsMut<Types>) -> Result<()> {
+impl<T: Plain, Types> MixedExchange<'_, T, Types> {
+    /// Waits for the neighbours' cells, and writes them to the `fields`.
+    pub fn finish(self, mut fields: impl FieldsMut<Types>) -> Result<()> {
         // SAFETY: each is a buffer that describes itself and its type, and is borrowed mutably.
-        unsafe { self.0.raw.finish(fields.describe_mut()) }
+        unsafe { self.exchange.0.raw.finish(fields.describe_mut()) }
     }
 }
 

@@ -3,7 +3,7 @@
 use allcomm_engine::raw::{Ownership, TypedField};
 use allcomm_types::{Datatype, Plain};
 
-use crate::buffer::{Buffer, BufferMut};
+use crate::buffer::{Buffer, BufferMut, OnDevice};
 
 /// A tuple of 1 to 12 references to [`Buffer`]s, such as `(&density, &flags)`. `Types` lists their element types, and is
 /// inferred. Sealed.
@@ -20,6 +20,13 @@ pub trait Fields<Types>: sealed::Readable<Types> {}
     note = "pass 1 to 12 buffers as `(&mut first, &mut second)`"
 )]
 pub trait FieldsMut<Types>: sealed::Writable<Types> {}
+
+/// [`FieldsMut`] that are all [`OnDevice`]. Sealed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a tuple of fields on a GPU",
+    note = "pass 1 to 12 device arrays as `(&mut first, &mut second)`"
+)]
+pub trait DeviceFields<Types>: FieldsMut<Types> {}
 
 #[diagnostic::do_not_recommend]
 impl<Types, F: sealed::Readable<Types>> Fields<Types> for F {}
@@ -51,7 +58,7 @@ mod sealed {
     }
 }
 
-/// Implements both traits for each tuple that begins with the fields in brackets, and goes on with some of the others. A field
+/// Implements the traits for each tuple that begins with the fields in brackets, and goes on with some of the others. A field
 /// is its index, its element type and its buffer's type.
 macro_rules! tuples {
     ([$($index:tt $T:ident $B:ident)+]) => {
@@ -74,6 +81,8 @@ macro_rules! tuples {
                 $($B::note_write(self.$index);)+
             }
         }
+
+        impl<$($T: Plain, $B: OnDevice<$T> + BufferMut<$T>),+> DeviceFields<($($T,)+)> for ($(&mut $B,)+) {}
     };
     ([$($taken:tt)+], $index:tt $T:ident $B:ident $($rest:tt)*) => {
         tuples!([$($taken)+]);

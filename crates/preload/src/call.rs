@@ -66,7 +66,7 @@ impl From<*const i64> for List {
 
 impl List {
     /// A null list gives this for every block. It is no count, so the call goes to MPI, which reports it.
-    const MISSING: i64 = -1;
+    pub const MISSING: i64 = -1;
 
     #[inline]
     pub fn is_given(self) -> bool {

@@ -12,7 +12,7 @@ use allcomm_engine::interpose::Lattice;
 use mpi::ffi::{self, MPI_Datatype};
 use rustc_hash::FxHashMap;
 
-use crate::call::Buffer;
+use crate::call::{Buffer, List};
 use crate::datatypes::{Measure, TypeEnvelope};
 use crate::decode::{Element, Runs, decode};
 use crate::errors::SUCCESS;
@@ -66,7 +66,8 @@ impl DecodedTypes {
             return Some(Lattice::EMPTY);
         }
         // SAFETY: the caller's lists have an entry for each block that is used.
-        let offset = unsafe { buffer.offsets.at(index) }?;
+        let offset =
+            unsafe { buffer.offsets.at(index) }.filter(|&offset| offset != List::MISSING)?;
         // SAFETY: so has this list, and the function converts types.
         let datatype = unsafe { buffer.datatypes.at(index, ffi::RSMPI_Type_f2c) }?;
         // SAFETY: the caller's types are null or live.

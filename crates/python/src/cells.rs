@@ -44,7 +44,7 @@ impl Cell {
         if order == Order::Fortran {
             shape.reverse();
         }
-        CellType { scalar: self.component, shape }
+        CellType { scalar: self.component, shape, order }
     }
 }
 

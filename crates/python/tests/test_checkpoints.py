@@ -91,3 +91,22 @@ def test_cells_that_are_arrays_are_more_axes(world: allcomm.Communicator) -> Non
     assert (gathered == whole).all()
     mesh = allcomm.Halo.by_ids(world, [world.rank], [1 - world.rank], dtype=(float, 3))
     assert mesh.shape == (2, 3)
+
+
+@on_ranks(2)
+def test_in_fortran_order_a_cells_axes_come_first(world: allcomm.Communicator) -> None:
+    whole = np.arange(2 * 3 * 4 * 6.0).reshape(2, 3, 4, 6)
+    grid = allcomm.Grid(world, [4, 6], order="F")
+    halo = grid.halo(0, dtype=(float, (2, 3)))
+    own = np.asfortranarray(whole[:, :, *grid.owned])
+    with shared_path(world) as path:
+        halo.write(path, own)
+        assert (np.load(path) == whole).all()
+        for order in "CF":
+            world.barrier()
+            if world.rank == 0:
+                np.save(path, np.asarray(whole, order=order))
+            world.barrier()
+            field = np.zeros_like(own)
+            halo.read(path, field)
+            assert (field == own).all()

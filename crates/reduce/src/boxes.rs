@@ -37,22 +37,15 @@ pub unsafe fn copy_box(copy: &BoxCopy, src: *const u8, dst: *mut u8, stores: Sto
     let first = Cursor { src, dst }.advanced(copy.src_at, copy.dst_at);
     let mut axes = copy.axes;
     let in_source = copy.fastest_in_source();
-    let is_transposed = in_source != MAX_AXES - 1 && copy.run < TRANSPOSED_BELOW;
-    if is_transposed {
+    if in_source != MAX_AXES - 1 && copy.run < TRANSPOSED_BELOW {
         axes[in_source..MAX_AXES - 1].rotate_left(1);
-    }
-    let [slowest, slower, rows, columns] = axes;
-    for outer in 0..slowest.len {
-        for inner in 0..slower.len {
-            let plane = first.at(slowest, outer).at(slower, inner);
+        // SAFETY: these are the caller's cells, with their axes in another sequence.
+        sized!(copy.run, |size| unsafe { transpose(size, axes, first, stores) });
+    } else {
+        let [slowest, slower, rows, columns] = axes;
+        for plane in first.planes(slowest, slower) {
             // SAFETY: the plane is part of the caller's box.
-            unsafe {
-                if is_transposed {
-                    sized!(copy.run, |size| transpose(size, rows, columns, plane, stores));
-                } else {
-                    sized!(copy.run, |size| copy_plane(size, rows, columns, plane, stores));
-                }
-            }
+            sized!(copy.run, |size| unsafe { copy_plane(size, rows, columns, plane, stores) });
         }
     }
     if stores == Stores::Streaming {
@@ -77,6 +70,14 @@ impl Cursor {
     #[inline(always)]
     fn at(self, axis: CopyAxis, steps: usize) -> Self {
         self.advanced(steps * axis.src_stride, steps * axis.dst_stride)
+    }
+
+    /// The place of each plane, from this one on, along the two slowest axes.
+    #[inline(always)]
+    fn planes(self, slowest: CopyAxis, slower: CopyAxis) -> impl Iterator<Item = Self> {
+        (0..slowest.len).flat_map(move |outer| {
+            (0..slower.len).map(move |inner| self.at(slowest, outer).at(slower, inner))
+        })
     }
 }
 
@@ -159,67 +160,99 @@ unsafe fn stream_run(place: Cursor, bytes: usize) {
 
 /// Room for one square.
 #[repr(align(64))]
-struct Square([MaybeUninit<u8>; SQUARE]);
+struct SquareRoom([MaybeUninit<u8>; SQUARE]);
 
-/// Copies the cells along two axes, of which `across` is the faster in the source, and `down` in the destination.
+/// Cells along two axes, of which `across` is the faster in the source, and `down` in the destination.
+#[derive(Clone, Copy)]
+struct Square {
+    corner: Cursor,
+    across: CopyAxis,
+    down: CopyAxis,
+}
+
+/// Copies the cells along some `axes`, of which the last two are a square's.
 ///
 /// # Safety
 /// They can be read at the source of the `first`, and written at its destination, which is elsewhere.
-unsafe fn transpose(
-    cell: impl Size,
-    across: CopyAxis,
-    down: CopyAxis,
-    first: Cursor,
-    stores: Stores,
-) {
+unsafe fn transpose(cell: impl Size, axes: [CopyAxis; MAX_AXES], first: Cursor, stores: Stores) {
+    let [slowest, slower, across, down] = axes;
     let edge = 1 << ((SQUARE / cell.get()).ilog2() / 2);
+    let square_at = move |plane: Cursor, top: usize, left: usize| Square {
+        corner: plane.at(down, top).at(across, left),
+        across: CopyAxis { len: edge.min(across.len - left), ..across },
+        down: CopyAxis { len: edge.min(down.len - top), ..down },
+    };
     // Rows of the destination that are far apart may all fall in one set of the cache, so those go by way of a square of ours.
     let has_dense_rows = down.dst_stride == cell.get();
     let has_far_rows = across.dst_stride * across.len.min(edge) > SQUARE;
-    let mut square = Square([MaybeUninit::uninit(); SQUARE]);
-    let square = square.0.as_mut_ptr().cast::<u8>();
-    for top in (0..down.len).step_by(edge) {
-        for left in (0..across.len).step_by(edge) {
-            let corner = first.at(down, top).at(across, left);
-            let down = CopyAxis { len: edge.min(down.len - top), ..down };
-            let across = CopyAxis { len: edge.min(across.len - left), ..across };
-            if !(has_dense_rows && has_far_rows) {
-                // SAFETY: the square is part of the caller's cells.
-                unsafe { transpose_square(cell, across, down, corner) };
-                continue;
-            }
-            let row = down.len * cell.get();
-            let into_square = CopyAxis { dst_stride: row, ..across };
-            let out_of_square = CopyAxis { src_stride: row, ..across };
-            // SAFETY: the square is part of the caller's cells, ours has room for it, and it is written before it is read.
-            unsafe {
-                transpose_square(cell, into_square, down, Cursor { dst: square, ..corner });
-                copy_runs(row, out_of_square, Cursor { src: square, ..corner }, stores);
+    let mut room = SquareRoom([MaybeUninit::uninit(); SQUARE]);
+    let room = room.0.as_mut_ptr().cast::<u8>();
+    let copy_square = |square: Square, next: Cursor| {
+        if !(has_dense_rows && has_far_rows) {
+            // SAFETY: the square is part of the caller's cells.
+            return unsafe { transpose_square(cell, square, next) };
+        }
+        let row = square.down.len * cell.get();
+        let into_room = Square {
+            corner: Cursor { dst: room, ..square.corner },
+            across: CopyAxis { dst_stride: row, ..square.across },
+            ..square
+        };
+        let out_of_room = CopyAxis { src_stride: row, ..square.across };
+        // SAFETY: the square is part of the caller's cells, the room holds it, and that is written before it is read.
+        unsafe {
+            transpose_square(cell, into_room, Cursor { dst: room, ..next });
+            copy_runs(row, out_of_room, Cursor { src: room, ..square.corner }, stores);
+        }
+    };
+
+    // Each square is copied once the next is known, so that this can be fetched meanwhile.
+    let mut waiting = None;
+    for plane in first.planes(slowest, slower) {
+        for top in (0..down.len).step_by(edge) {
+            for left in (0..across.len).step_by(edge) {
+                let next = square_at(plane, top, left);
+                if let Some(square) = waiting.replace(next) {
+                    copy_square(square, next.corner);
+                }
             }
         }
+    }
+    if let Some(last) = waiting {
+        copy_square(last, last.corner);
     }
 }
 
-/// Does what [`transpose`] does for one square, by the rows of the source.
+/// Copies one `square`, and fetches the same places of the one whose corner is `next`.
+///
+/// It takes a *strip* of the source's rows at a time, so that each step along them writes about one cache line.
 ///
 /// # Safety
-/// The cells can be read at the source of the `first`, and written at its destination, which is elsewhere.
+/// The square's cells can be read at its source, and written at its destination, which is elsewhere.
 #[inline(always)]
-unsafe fn transpose_square(cell: impl Size, across: CopyAxis, down: CopyAxis, first: Cursor) {
-    /// The source's rows are fetched this many ahead.
-    const ROWS_AHEAD: usize = 4;
-    let row_bytes = if across.src_stride < CACHE_LINE { across.len * across.src_stride } else { 0 };
-    for row in 0..ROWS_AHEAD.min(down.len) {
-        prefetch_run(first.at(down, row).src, row_bytes);
-    }
-    for row in 0..down.len {
-        if row + ROWS_AHEAD < down.len {
-            prefetch_run(first.at(down, row + ROWS_AHEAD).src, row_bytes);
-        }
+unsafe fn transpose_square(cell: impl Size, square: Square, next: Cursor) {
+    let Square { corner, across, down } = square;
+    let strip = (CACHE_LINE / cell.get()).clamp(2, 16);
+    let copy_cell = |row: usize, column: usize| {
+        let Cursor { src, dst } = corner.at(down, row).at(across, column);
+        // SAFETY: it is one of the caller's cells.
+        unsafe { copy_short(src, dst, cell.get()) };
+    };
+    let in_strips = down.len - down.len % strip;
+    for top in (0..in_strips).step_by(strip) {
         for column in 0..across.len {
-            let Cursor { src, dst } = first.at(down, row).at(across, column);
-            // SAFETY: it is one of the caller's cells.
-            unsafe { copy_short(src, dst, cell.get()) };
+            // The strip's rows take turns at having a line fetched.
+            let turn = column % strip;
+            prefetch_near(next.at(down, top + turn).at(across, column - turn).src);
+            prefetch_to_write(next.at(down, top).at(across, column).dst, 1);
+            for row in top..top + strip {
+                copy_cell(row, column);
+            }
+        }
+    }
+    for column in 0..across.len {
+        for row in in_strips..down.len {
+            copy_cell(row, column);
         }
     }
 }

@@ -27,7 +27,7 @@ mod tuning;
 
 pub use arena::{Share, process_token};
 pub use collectives::notes::Note;
-pub use collectives::pieces::{Fields, NodePieces};
+pub use collectives::pieces::{Fields, NodePieces, Spread};
 pub use eager::{EagerBacklog, Halt, StartedRing};
 pub use handover::{Claim, Offer, SocketName};
 pub use node::{Header, Node, NodeMemory, Verdict, Wait};

@@ -2,6 +2,7 @@
 
 use crate::datatype::Datatype;
 use crate::element::Reducible;
+use crate::layout::Order;
 use crate::plain::Plain;
 
 /// A type that can be stored in a `.npy` file: a number, `bool`, or an array of numbers such as `[f64; 3]` or `[[f32; 3]; 3]`,
@@ -41,13 +42,15 @@ impl<T: Storable, const N: usize> sealed::Sealed for [T; N] {
     }
 }
 
-/// The type of a cell, as an array of scalars in C order.
+/// The type of a cell, as an array of scalars.
 #[derive(Clone, Debug)]
 pub struct CellType {
     /// The type of the scalars.
     pub scalar: Datatype,
-    /// The length of each axis. A cell that is one scalar has no axes.
+    /// The length of each axis, from the slowest. A cell that is one scalar has no axes.
     pub shape: Vec<usize>,
+    /// The order of an array of which these are the fastest axes. In C order they are its last, and else its first, in reverse.
+    pub order: Order,
 }
 
 impl CellType {
@@ -69,6 +72,6 @@ impl CellType {
 
 impl From<Datatype> for CellType {
     fn from(scalar: Datatype) -> Self {
-        Self { scalar, shape: Vec::new() }
+        Self { scalar, shape: Vec::new(), order: Order::C }
     }
 }

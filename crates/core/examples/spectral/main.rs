@@ -25,6 +25,9 @@ use clap::Parser;
 use crate::problem::Problem;
 use crate::solver::Solver;
 
+/// The wave's peak is 1, so an error bound beyond this would let almost anything pass.
+const USEFUL_BOUND: f64 = 0.25;
+
 /// Solves Schrödinger's equation in a harmonic trap by the split-step Fourier method, and checks the answer.
 #[derive(Parser)]
 #[command(name = "spectral")]
@@ -81,7 +84,12 @@ fn run(world: &Communicator, options: &Options) -> Result<()> {
         times.print();
         println!("error at step {step}: {error:.6e} (the method allows {bound:.2e})");
     }
-    if error <= bound {
+    if bound > USEFUL_BOUND {
+        Err(Error::new(
+            ErrorKind::InvalidArgument,
+            "the grid is too small, or the run too long, to check the wave",
+        ))
+    } else if error <= bound {
         Ok(())
     } else {
         Err(Error::new(

@@ -27,7 +27,6 @@ enum Role {
 /// Where fields are kept.
 trait Home {
     type Field<T: Pod + Plain>: BufferMut<T>;
-    const IS_GPU: bool;
     fn put<T: Pod + Plain>(&self, values: &[T]) -> Self::Field<T>;
     fn get<T: Pod + Plain>(field: &Self::Field<T>) -> Vec<T>;
     /// Makes an exchange, or with an `op` an accumulation, that doesn't wait where there is such a form.
@@ -36,13 +35,21 @@ trait Home {
         fields: &mut [Self::Field<T>],
         op: Option<Op>,
     ) -> Result<()>;
+    /// The same for an exchange of several types.
+    fn enqueue_mixed(halo: &mut Halo<[u64; 3]>, fields: Mixed<Self>) -> Result<()>;
 }
+
+type Mixed<'a, H> = (
+    &'a mut <H as Home>::Field<u8>,
+    &'a mut <H as Home>::Field<u64>,
+    &'a mut <H as Home>::Field<u64>,
+    &'a mut <H as Home>::Field<[u64; 3]>,
+);
 
 struct Host;
 
 impl Home for Host {
     type Field<T: Pod + Plain> = Vec<T>;
-    const IS_GPU: bool = false;
 
     fn put<T: Pod + Plain>(&self, values: &[T]) -> Vec<T> {
         values.to_vec()
@@ -62,11 +69,14 @@ impl Home for Host {
             None => halo.exchange_many(fields),
         }
     }
+
+    fn enqueue_mixed(halo: &mut Halo<[u64; 3]>, fields: Mixed<Self>) -> Result<()> {
+        halo.exchange_mixed(fields)
+    }
 }
 
 impl Home for allcomm::Device {
     type Field<T: Pod + Plain> = DeviceArray<T>;
-    const IS_GPU: bool = true;
 
     fn put<T: Pod + Plain>(&self, values: &[T]) -> DeviceArray<T> {
         DeviceArray::from_slice(&self.new_stream().unwrap(), values).unwrap()
@@ -85,6 +95,10 @@ impl Home for allcomm::Device {
             Some(op) => halo.enqueue_accumulate_many(fields, op),
             None => halo.enqueue_exchange_many(fields),
         }
+    }
+
+    fn enqueue_mixed(halo: &mut Halo<[u64; 3]>, fields: Mixed<Self>) -> Result<()> {
+        halo.enqueue_exchange_mixed(fields)
     }
 }
 
@@ -226,11 +240,9 @@ fn other_types_match_serial<H: Home>(
     let outcome = match form() {
         0 => {
             let started = halo.start_exchange_mixed((&bytes, &first, &second, &triples)).unwrap();
-            started.finish_mixed((&mut bytes, &mut first, &mut second, &mut triples))
+            started.finish((&mut bytes, &mut first, &mut second, &mut triples))
         }
-        1 if H::IS_GPU => {
-            halo.enqueue_exchange_mixed((&mut bytes, &mut first, &mut second, &mut triples))
-        }
+        1 => H::enqueue_mixed(&mut halo, (&mut bytes, &mut first, &mut second, &mut triples)),
         _ => halo.exchange_mixed((&mut bytes, &mut first, &mut second, &mut triples)),
     };
     outcome.unwrap();

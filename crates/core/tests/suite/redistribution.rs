@@ -338,6 +338,35 @@ fn mpi_tiny_tiles_split_runs_and_cells() {
     });
 }
 
+#[test]
+fn mpi_long_pieces_for_few_ranks_arrive_in_compartments() {
+    const RANKS: usize = 10;
+    const CELLS: usize = 3000;
+    allcomm_launch::Job::new(RANKS).test(|| {
+        let world = allcomm::init_with(Config::new().chunk_size(16 << 10)).unwrap();
+        // Each block has two halves, which go to different ranks.
+        let own = CELLS * world.rank()..CELLS * (world.rank() + 1);
+        let first = CELLS * ((world.rank() + 3) % RANKS) + CELLS / 2;
+        let wanted = first..(first + CELLS).min(CELLS * RANKS);
+        let have = Block::new([own.clone()]);
+        let mut plan = Redistribution::new(&world, have, Block::new([wanted.clone()])).unwrap();
+        let fields = |cells: &Range<usize>| {
+            [1, 7].map(|factor| Vec::from_iter(cells.clone().map(|cell| cell * factor)))
+        };
+        let sources = fields(&own);
+        let mut moved = [vec![0; wanted.len()], vec![0; wanted.len()]];
+        plan.forward_many(&sources, &mut moved).unwrap();
+        assert!(moved == fields(&wanted));
+
+        // Some ranks lend their source, while the others pack.
+        let mut shared = world.shared_array::<usize>(CELLS).unwrap();
+        shared.copy_from_slice(&sources[1]);
+        let source: &[usize] = if world.rank().is_multiple_of(2) { &shared } else { &sources[1] };
+        plan.forward(source, &mut moved[0]).unwrap();
+        assert!(moved[0] == moved[1]);
+    });
+}
+
 fn on_gpus(settings: &[Setting], rounds: u64, cells: usize) {
     for &setting in settings {
         setting.run(Config::new(), |world| {

@@ -110,15 +110,9 @@ fn neighbours_that_mix_other_types_are_told() {
 #[test]
 fn mixed_fields_are_checked() {
     type Mistake = fn(&mut Halo<u8>) -> allcomm::Result<()>;
-    let mistakes: [(Mistake, &str); 5] = [
+    let mistakes: [(Mistake, &str); 2] = [
         (|halo| halo.exchange_mixed((&mut [0u8; 2], &mut [0.0; 3])), "3 elements, but needs 2"),
         (|halo| halo.exchange_mixed((&mut [0u8; 2], &mut [[0.0; 2048]; 2])), "at most 16384"),
-        (|halo| halo.start_exchange_mixed((&[0u8; 2],))?.finish(&mut [0; 2]), "other types"),
-        (
-            |halo| halo.start_exchange_mixed((&[0u8; 2],))?.finish_mixed((&mut [0i8; 2],)),
-            "other types",
-        ),
-        (|halo| halo.enqueue_exchange_mixed((&mut [0u8; 2],)), "no field on a GPU"),
     ];
     for (mistake, words) in mistakes {
         on_host_routes(1, |world| {

@@ -2,6 +2,7 @@
 
 constexpr int BOX_AXES = 5;
 constexpr unsigned EDGE = 32;  // of the squares in which a box is transposed
+constexpr unsigned AT_ONCE = 4;
 
 struct StridedCopy {
   const char* src;
@@ -30,14 +31,23 @@ __device__ __forceinline__ void seek(const StridedCopy& copy, Index number, cons
   }
 }
 
-// A thread for each word. Dividing is most of its work, and takes a quarter as long with an Index of 32 bits.
+// A thread takes several words at a time, so that enough loads are in flight. Dividing is most of its work, and takes a quarter
+// as long with an Index of 32 bits.
 template <typename Word, typename Index> __device__ __forceinline__ void copy_each_word(const StridedCopy& copy, u64 words) {
 #pragma unroll 1
-  for (u64 at = thread_index(); at < words; at += thread_count()) {
-    const char* src = copy.src;
-    char* dst = copy.dst;
-    seek<BOX_AXES, Index>(copy, at, src, dst);
-    *(Word*)dst = *(const Word*)src;
+  for (u64 first = blockIdx.x * (u64)blockDim.x * AT_ONCE + threadIdx.x; first < words; first += thread_count() * AT_ONCE) {
+    Word values[AT_ONCE];
+    char* places[AT_ONCE];
+#pragma unroll
+    for (unsigned turn = 0; turn < AT_ONCE; turn++) {
+      const char* src = copy.src;
+      places[turn] = copy.dst;
+      seek<BOX_AXES, Index>(copy, min(first + turn * blockDim.x, words - 1), src, places[turn]);
+      values[turn] = *(const Word*)src;
+    }
+#pragma unroll
+    for (unsigned turn = 0; turn < AT_ONCE; turn++)
+      if (first + turn * blockDim.x < words) *(Word*)places[turn] = values[turn];
   }
 }
 

@@ -1,7 +1,7 @@
 //! The header of a `.npy` file, which names the type, the shape and the order of the data that follow it.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read};
 use std::panic::catch_unwind;
 
 use allcomm_types::{Datatype, ElementType, Error, ErrorKind, Order, Result};
@@ -12,8 +12,8 @@ use super::field::Field;
 /// A header may have this many bytes, which is all that version 1.0 allows. NumPy's have 128, unless the type is a struct.
 const MAX_HEADER_BYTES: u64 = (1 << 16) + 10;
 
-/// A header's brackets may nest this deeply, where a field's need two levels. Each level doubles the parser's time.
-const MAX_DEPTH: usize = 8;
+/// A header may open this many brackets, where a field's has two. Each level of nesting doubles the parser's time.
+const MAX_BRACKETS: usize = 12;
 
 /// How a file holds the array that was expected.
 #[derive(Clone, Copy, Hash)]
@@ -25,7 +25,7 @@ pub(super) struct Storage {
     pub is_swapped: bool,
 }
 
-/// A field's type and shape, as NumPy has them. The axes of a cell come after those of the grid.
+/// A field's type and shape, as NumPy has them. A cell's axes are among those.
 pub(super) struct Description {
     scalar: TypeStr,
     shape: Vec<u64>,
@@ -42,10 +42,15 @@ impl Description {
         };
         let size = scalar.size();
         let byte_order = if size == 1 { Endianness::Irrelevant } else { Endianness::of_machine() };
-        let axes = field.whole.shape().iter().chain(&field.cell.shape);
+        let axes = match field.cell.order {
+            Order::C => Vec::from_iter(field.whole.shape().iter().chain(&field.cell.shape)),
+            Order::Fortran => {
+                Vec::from_iter(field.cell.shape.iter().rev().chain(field.whole.shape()))
+            }
+        };
         Ok(Self {
             scalar: format!("{byte_order}{kind}{size}").parse().expect("NumPy has this type"),
-            shape: axes.map(|&len| len as u64).collect(),
+            shape: axes.into_iter().map(|&len| len as u64).collect(),
         })
     }
 
@@ -60,8 +65,8 @@ impl Description {
     }
 
     /// Reads the header of a `file` that has just been opened, and fails unless the file has this type and shape.
-    pub fn find_in(&self, mut file: &File) -> Result<Storage> {
-        let header = read_header(file).map_err(|error| match error.kind() {
+    pub fn find_in(&self, file: &File) -> Result<Storage> {
+        let (header, start) = read_header(file).map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
                 Error::new(ErrorKind::Io, format!("it has no valid .npy header: {error}"))
             }
@@ -89,38 +94,32 @@ impl Description {
         };
         let is_native =
             [Endianness::of_machine(), Endianness::Irrelevant].contains(&scalar.endianness());
-        Ok(Storage { start: file.stream_position()?, order, is_swapped: !is_native })
+        Ok(Storage { start, order, is_swapped: !is_native })
     }
 }
 
-fn read_header(file: &File) -> io::Result<NpyHeader> {
-    let reader = ShallowText { reader: file.take(MAX_HEADER_BYTES), depth: 0 };
-    // The parser multiplies the shape out, which panics if that overflows in a build that checks.
-    catch_unwind(|| NpyHeader::from_reader(reader))
-        .unwrap_or_else(|_| Err(invalid_data("its shape is too large")))
-}
-
-/// A reader that fails where brackets nest deeper than [`MAX_DEPTH`].
-struct ShallowText<R> {
-    reader: R,
-    depth: usize,
-}
-
-impl<R: Read> Read for ShallowText<R> {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let len = self.reader.read(bytes)?;
-        for byte in &bytes[..len] {
-            match byte {
-                b'(' | b'[' | b'{' => self.depth += 1,
-                b')' | b']' | b'}' => self.depth = self.depth.saturating_sub(1),
-                _ => {}
-            }
-            if self.depth > MAX_DEPTH {
-                return Err(invalid_data("its brackets nest too deeply"));
-            }
+/// Parses the header, once it is known to be small and simple enough for the parser. Returns the offset of the data too.
+fn read_header(file: &File) -> io::Result<(NpyHeader, u64)> {
+    let mut bytes = Vec::new();
+    file.take(MAX_HEADER_BYTES).read_to_end(&mut bytes)?;
+    let (start, len) = match bytes[..] {
+        [0x93, b'N', b'U', b'M', b'P', b'Y', 1, _, low, high, ..] => {
+            (10, u16::from_le_bytes([low, high]).into())
         }
-        Ok(len)
+        [0x93, b'N', b'U', b'M', b'P', b'Y', _, _, a, b, c, d, ..] => {
+            (12, u32::from_le_bytes([a, b, c, d]))
+        }
+        _ => return Err(invalid_data("it does not begin as one")),
+    };
+    let end = start + len as usize;
+    let text = bytes.get(start..end).ok_or_else(|| invalid_data("it is cut short, or too long"))?;
+    if text.iter().filter(|byte| b"([{".contains(byte)).count() > MAX_BRACKETS {
+        return Err(invalid_data("it has too many brackets, as a struct with many fields has"));
     }
+    // The parser multiplies the shape out, which panics if that overflows in a build that checks.
+    let header = catch_unwind(|| NpyHeader::from_reader(&bytes[..end]))
+        .unwrap_or_else(|_| Err(invalid_data("its shape is too large")))?;
+    Ok((header, end as u64))
 }
 
 fn invalid_data(why: &str) -> io::Error {

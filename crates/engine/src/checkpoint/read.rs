@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use allcomm_types::{Datatype, Error, ErrorKind, Layout, Order, Result, digest, zeroed_vec};
+use allcomm_types::{Datatype, Error, ErrorKind, Layout, Result, digest, zeroed_vec};
 
 use super::field::Field;
 use super::files::{failed, regular_file};
@@ -94,7 +94,7 @@ impl<'a> Source<'a> {
     /// Fills `cells` with those of a `slab`, as values of the field's type.
     fn read(&self, slab: &Slab, cells: &mut [u8]) -> io::Result<()> {
         let cell = self.field.cell;
-        if self.storage.order == Order::Fortran && cell.scalars() > 1 {
+        if self.storage.order != cell.order && cell.scalars() > 1 {
             self.read_by_planes(slab, cells)?;
         } else {
             self.file
@@ -108,7 +108,7 @@ impl<'a> Source<'a> {
         Ok(())
     }
 
-    /// In Fortran order a cell's axes are the slowest. So the file is a series of *planes*, each with one scalar of every cell.
+    /// In the other order a cell's axes are the slowest. So the file is a series of *planes*, each with one scalar of every cell.
     fn read_by_planes(&self, slab: &Slab, cells: &mut [u8]) -> io::Result<()> {
         let cell = self.field.cell;
         let size = cell.scalar.size();
@@ -117,10 +117,10 @@ impl<'a> Source<'a> {
             let first = plane * self.field.whole.len() + slab.first;
             self.file.read_exact_at(&mut scalars, self.storage.start + (first * size) as u64)?;
             let at = place_in_c_order(plane, &cell.shape) * size;
-            for (cell, scalar) in
+            for (room, scalar) in
                 cells.chunks_exact_mut(cell.size()).zip(scalars.chunks_exact(size))
             {
-                cell[at..at + size].copy_from_slice(scalar);
+                room[at..at + size].copy_from_slice(scalar);
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allcomm_types::{Error, Result, digest};
-use rustix::fs::{Access, access};
+use rustix::fs::{Access, XattrFlags, access, fsetxattr, getxattr};
 
 use super::files::{failed, regular_file};
 
@@ -141,6 +141,8 @@ impl Replacement {
             let new = self.file.metadata()?;
             if new.gid() != old.gid() {
                 mode = mode & !0o070 | (mode & 0o007) << 3;
+            } else if self.inherit_acl()? {
+                return self.file.sync_all();
             }
             // A file system with fixed permissions may refuse to set even those.
             if new.mode() & 0o777 != mode {
@@ -148,6 +150,18 @@ impl Replacement {
             }
         }
         self.file.sync_all()
+    }
+
+    /// Copies the old file's access control list, which sets the mode too, and returns whether it has one. The old mode alone would
+    /// then give the whole group what the list gives to a few.
+    fn inherit_acl(&self) -> io::Result<bool> {
+        const NAME: &str = "system.posix_acl_access";
+        /// No attribute is longer, on Linux.
+        const MAX_BYTES: usize = 1 << 16;
+        let mut list = vec![0; MAX_BYTES];
+        let Ok(len) = getxattr(&self.target, NAME, &mut list[..]) else { return Ok(false) };
+        fsetxattr(&self.file, NAME, &list[..len], XattrFlags::empty())?;
+        Ok(true)
     }
 }
 

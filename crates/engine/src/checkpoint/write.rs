@@ -37,8 +37,8 @@ pub(crate) unsafe fn run(
 ) -> Outcome<()> {
     let rank = engine.comm().rank;
     let cell_size = field.cell.size();
-    // In Fortran order a cell's scalars would lie far apart.
-    let order = if field.cell.shape.is_empty() { field.whole.order() } else { Order::C };
+    // In the other order a cell's scalars would lie far apart.
+    let order = if field.cell.shape.is_empty() { field.whole.order() } else { field.cell.order };
     let layout = Layout::new(field.whole.shape(), order);
     let slabs = Slabs::new(&layout, cell_size, engine.comm().size());
 

@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use super::differences::Misfit;
 use super::lattice::Lattice;
 use crate::engine::calls::Engine;
+use crate::engine::scratch::ScratchClaim;
 use crate::model::outcome::{Outcome, Stop};
 use crate::redistribution::schedule::{Pieces, Schedule};
 
@@ -32,6 +33,8 @@ pub(super) struct TypedPlan {
     /// This rank's blocks for each rank.
     blocks: Vec<TypedBlocks>,
     last_use: u64,
+    /// A GPU's packed copies last as long as the plan, since other processes may have mapped them.
+    _scratch: ScratchClaim,
 }
 
 /// A set of the kept plans, with a bit for each place.
@@ -100,12 +103,18 @@ impl TypedPlans {
             self.kept.swap_remove(oldest.expect("there are plans"));
         }
         let number = self.uses;
-        self.kept.push(TypedPlan { number, schedule, blocks: own.to_vec(), last_use: number });
+        self.kept.push(TypedPlan {
+            number,
+            schedule,
+            blocks: own.to_vec(),
+            last_use: number,
+            _scratch: engine.claim_scratch(),
+        });
         Ok(self.kept.len() - 1)
     }
 }
 
-/// Collective. It refuses the call if any block has different lengths at its two ends.
+/// Collective. It refuses the call if any block is longer than its room. One that is shorter is left to MPI.
 fn make_schedule(
     engine: &mut Engine,
     own: &[TypedBlocks],
@@ -122,7 +131,7 @@ fn make_schedule(
         sent: theirs.sent.bytes(),
         room: own.received.bytes(),
     });
-    match engine.team().first(misfits.find(|block| block.sent != block.room))? {
+    match engine.team().first(misfits.find(|block| block.sent > block.room))? {
         Some((_, misfit)) => Err(Stop::Refused(misfit.error())),
         None => Ok(None),
     }

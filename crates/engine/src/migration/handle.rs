@@ -28,7 +28,8 @@ pub struct Migration {
     /// The number of the call that made it, which is the same on all ranks.
     id: u32,
     itinerary: Itinerary,
-    _scratch: ScratchClaim,
+    /// Items that are packed already need no scratch memory.
+    _scratch: Option<ScratchClaim>,
 }
 
 impl Communicator {
@@ -59,8 +60,8 @@ impl Migration {
         Self {
             world: Arc::downgrade(&world.share()),
             id: engine.history.number() as u32,
+            _scratch: (!itinerary.is_packed).then(|| engine.claim_scratch()),
             itinerary,
-            _scratch: engine.claim_scratch(),
         }
     }
 

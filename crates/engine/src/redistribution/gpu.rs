@@ -19,7 +19,7 @@ use crate::model::outcome::Outcome;
 ///
 /// # Safety
 /// Ranks with the same call have matching schedules and as many fields. Until the work is over, the pieces can be read in the
-/// sources and written in the destinations, which are where `work` says and overlap no other array.
+/// sources and written in the destinations, which are where `work` says. No written byte is in a second piece.
 pub(crate) unsafe fn run(
     engine: &mut Engine,
     call: &Call,

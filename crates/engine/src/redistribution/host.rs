@@ -17,7 +17,7 @@ use crate::progress::team::Team;
 ///
 /// # Safety
 /// The schedule was made on this engine. Ranks with the same call have matching schedules and as many fields, from 1 to
-/// [`Fields::MAX`]. The pieces can be read in the sources and written in the destinations, which overlap no other array.
+/// [`Fields::MAX`]. The pieces can be read in the sources and written in the destinations. No written byte is in a second piece.
 pub(crate) unsafe fn run(
     engine: &mut Engine,
     call: &Call,

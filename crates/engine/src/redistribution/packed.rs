@@ -64,7 +64,7 @@ impl PackedPieces {
     ///
     /// # Safety
     /// Ranks with the same call have matching pieces and as many fields. Until the work is over, the pieces can be read in the
-    /// sources and written in the destinations, which are where `work` says and overlap no other array. So can the `last` copies.
+    /// sources and written in the destinations, which are where `work` says. No written byte is in a second piece. So can the `last` copies.
     pub unsafe fn run(
         &self,
         engine: &mut Engine,

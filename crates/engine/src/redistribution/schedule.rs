@@ -1,6 +1,6 @@
 //! One rank's pieces in one direction, sorted by the way that they travel.
 
-use allcomm_shm::{Fields, NodePieces};
+use allcomm_shm::{Fields, NodePieces, Spread};
 use allcomm_types::boxes::{BoxCopy, Piece};
 
 use super::block::PlacedBlock;
@@ -56,26 +56,34 @@ impl Schedule {
     pub fn new(engine: &mut Engine, pieces: Pieces) -> Outcome<Self> {
         engine.set_up_host()?;
         let Pieces { own, outgoing, incoming } = pieces;
-        let topology = &engine.member.topology;
-        let node = engine.host.own_node();
-        let is_near =
-            |piece: &&Piece| node.is_some() && topology.node_of(piece.peer) == topology.node();
-        let within_node =
-            |piece: &Piece| Piece { peer: topology.local_rank_of(piece.peer), ..*piece };
-        let near = node.map(|node| {
-            let outgoing = outgoing.iter().filter(is_near).map(within_node);
-            let incoming = incoming.iter().filter(is_near).map(within_node);
-            node.cut_pieces(own, outgoing, incoming)
-        });
-        let far_of = |pieces: &[Piece]| {
-            Vec::from_iter(pieces.iter().filter(|piece| !is_near(piece)).copied())
-        };
-        let far_outgoing = far_of(&outgoing);
-        let far_incoming = far_of(&incoming);
+        let member = engine.member.clone();
+        let topology = &member.topology;
+        let has_node = engine.host.own_node().is_some();
+        let is_near = |piece: &Piece| has_node && topology.node_of(piece.peer) == topology.node();
+        let (near_outgoing, far_outgoing): (Vec<_>, Vec<_>) =
+            outgoing.iter().copied().partition(is_near);
+        let (near_incoming, far_incoming): (Vec<_>, Vec<_>) =
+            incoming.iter().copied().partition(is_near);
 
         let largest_of = |pieces: &[Piece]| pieces.iter().map(packed_size).max().unwrap_or(0);
-        let [largest, largest_far] =
-            engine.greatest_of_all([largest_of(&outgoing), largest_of(&far_outgoing)])?;
+        let [largest_near, largest_far, most_receivers] = engine.greatest_of_all([
+            largest_of(&near_outgoing),
+            largest_of(&far_outgoing),
+            near_outgoing.len(),
+        ])?;
+        let largest = largest_near.max(largest_far);
+        let within_node =
+            |piece: Piece| Piece { peer: topology.local_rank_of(piece.peer), ..piece };
+        let near = engine.host.own_node().map(|node| {
+            let outgoing = near_outgoing.into_iter().map(within_node);
+            let incoming = near_incoming.into_iter().map(within_node);
+            node.cut_pieces(
+                own,
+                outgoing,
+                incoming,
+                Spread { most_receivers, largest: largest_near },
+            )
+        });
         let bytes_of = |pieces: &[Piece]| {
             pieces.iter().map(|piece| piece.copy.bytes()).fold(0, usize::saturating_add)
         };

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy
+
 from . import _exit, _native
 from ._arrays import Array, choice, empty_of, parse_order
 from ._base import describe
@@ -83,7 +85,8 @@ class Halo:
     def exchange_mixed(self, *fields: Array) -> None:
         """Exchanges fields of any types, in one message to each neighbour.
 
-        Neighbours must pass the same types. A field with more axes has cells that are arrays.
+        Neighbours must pass the same types. A field with more axes than the halo's grid has cells
+        that are arrays, so such a field can't be flat.
         """
         self._exchange(self._plan.exchange_mixed, fields)
 
@@ -196,8 +199,10 @@ class Grid:
         Face `i` has the owner of cell `i`. An axis that is not periodic has one more at its end.
         """
         with self._world._together(Collective.GRID):
-            flags = [bool(flag) for flag in self._by_axis("along", along)]
-            return self._related(self._decomposition.staggered(flags))
+            flags = self._by_axis("along", along)
+            if not all(isinstance(flag, bool | numpy.bool_) for flag in flags):
+                raise TypeError("`along` takes True or False for each axis, and no axis's number")
+            return self._related(self._decomposition.staggered([bool(flag) for flag in flags]))
 
     def coarsened(self, factor: int | Sequence[int] = 2) -> "Grid":
         """Makes the grid that has one cell for every `factor` of this one's, rounded up.

@@ -4,6 +4,9 @@
 //! array to array. Any other sender packs a tile of each piece into its receiver's [fastbox](crate::fastboxes), and the
 //! receiver unpacks that after a step. Both stay in the cache, so the arrays are still read once and written once.
 //!
+//! A fastbox is one rank's share of a chunk. So where each rank sends long pieces to only a few, it cuts its outbox into
+//! *compartments* for those, which take far fewer steps.
+//!
 //! In the first step each rank says how many such *rounds* it needs, and all take as many as the most. As in the other
 //! algorithms, no destination is written before that step has agreed, and a call with any loan ends with a step that comes
 //! after all reading.
@@ -11,22 +14,70 @@
 use allcomm_reduce::{Stores, copy_box};
 use allcomm_types::Result;
 use allcomm_types::boxes::{BoxCopy, Piece, Tiling};
+use allcomm_types::units::CACHE_LINE;
 
 use crate::node::{Header, Node, Verdict, Wait};
 use crate::peer_memory::Loan;
 
-/// A piece, cut to fit in a fastbox.
+/// Compartments must hold this many times as much as fastboxes, to make up for their lines crossing between cores twice.
+const COMPARTMENT_GAIN: usize = 4;
+
+/// How all ranks' pieces are spread. Every rank of a node has the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Spread {
+    /// No rank sends to more ranks of its node.
+    pub most_receivers: usize,
+    /// No piece within a node has more bytes.
+    pub largest: usize,
+}
+
+/// How a payload is cut up. It has room for an [`Opening`], the rank that each compartment is for, and then the compartments.
+#[derive(Clone, Copy, Debug)]
+struct Compartments {
+    count: usize,
+    /// The offset of the first.
+    start: usize,
+    /// The bytes of each.
+    capacity: usize,
+}
+
+impl Compartments {
+    /// Cuts a `chunk` into so many, unless fastboxes of one `share` would serve as well.
+    fn of(spread: Spread, chunk: usize, share: usize) -> Option<Self> {
+        let count = spread.most_receivers;
+        let start =
+            (size_of::<Opening>() + count * size_of::<usize>()).next_multiple_of(CACHE_LINE);
+        let capacity = chunk.saturating_sub(start).checked_div(count)? / CACHE_LINE * CACHE_LINE;
+        let is_better = capacity >= COMPARTMENT_GAIN * share && spread.largest > share;
+        is_better.then_some(Self { count, start, capacity })
+    }
+
+    fn payload_len(self) -> usize {
+        self.offset_of(self.count)
+    }
+
+    fn offset_of(self, index: usize) -> usize {
+        self.start + index * self.capacity
+    }
+
+    /// Where a `payload` says which rank the compartment with this `index` is for.
+    fn label(payload: *const u8, index: usize) -> *const usize {
+        payload.wrapping_add(size_of::<Opening>()).cast::<usize>().wrapping_add(index)
+    }
+}
+
+/// A piece, cut to fit in a fastbox or a compartment.
 #[derive(Debug)]
 struct TiledPiece {
     peer: usize,
     tiling: Tiling,
     /// The tiles of one field.
     tiles: usize,
-    /// The tiles that a fastbox holds, which may be of several fields.
+    /// The tiles that travel together, which may be of several fields.
     tiles_in_a_round: usize,
 }
 
-/// One tile of one field, in a fastbox.
+/// One tile of one field, and its offset among those of its round.
 struct PlacedTile {
     field: usize,
     copy: BoxCopy,
@@ -64,10 +115,20 @@ pub struct NodePieces {
     own: Option<BoxCopy>,
     outgoing: Vec<TiledPiece>,
     incoming: Vec<TiledPiece>,
+    /// Without any, the tiles go through fastboxes.
+    compartments: Option<Compartments>,
     /// The bytes of one field that it sends to others.
     sent: usize,
     /// The bytes of one field that it writes.
     written: usize,
+}
+
+impl NodePieces {
+    /// The bytes of every rank's payload in the first step of a call on these `fields`.
+    fn opening_len(&self, fields: Fields) -> usize {
+        let with_loans = Opening::payload_len(fields.count());
+        with_loans.max(self.compartments.map_or(0, Compartments::payload_len))
+    }
 }
 
 /// The arrays of one call. There are as many sources as destinations.
@@ -112,27 +173,32 @@ impl Opening {
 }
 
 impl Node {
-    /// Prepares this rank's pieces. Their peers are other ranks of the node, each at most once in either list.
+    /// Prepares this rank's pieces. Their peers are other ranks of the node, each at most once in either list. The
+    /// `spread` covers them.
     pub fn cut_pieces(
         &self,
         own: Option<BoxCopy>,
         outgoing: impl Iterator<Item = Piece>,
         incoming: impl Iterator<Item = Piece>,
+        spread: Spread,
     ) -> NodePieces {
+        let share = self.tuning.share(self.size());
+        let compartments = Compartments::of(spread, self.tuning.chunk(self.size()), share);
+        let capacity = compartments.map_or(share, |compartments| compartments.capacity);
         let bytes_of = |pieces: &[TiledPiece]| -> usize {
             pieces.iter().map(|piece| piece.tiling.whole().bytes()).sum()
         };
-        let outgoing = self.tiled(outgoing);
-        let incoming = self.tiled(incoming);
+        let outgoing = self.tiled(outgoing, capacity);
+        assert!(outgoing.len() <= spread.most_receivers);
+        let incoming = self.tiled(incoming, capacity);
         let sent = bytes_of(&outgoing);
         let written = bytes_of(&incoming) + own.map_or(0, |own| own.bytes());
-        NodePieces { own, outgoing, incoming, sent, written }
+        NodePieces { own, outgoing, incoming, compartments, sent, written }
     }
 
-    /// Cuts `pieces` to fit in the fastboxes, and orders them so that each rank starts with another peer.
-    fn tiled(&self, pieces: impl Iterator<Item = Piece>) -> Vec<TiledPiece> {
+    /// Cuts `pieces` into tiles that fit in `capacity` bytes, and orders them so that each rank starts with another peer.
+    fn tiled(&self, pieces: impl Iterator<Item = Piece>, capacity: usize) -> Vec<TiledPiece> {
         let size = self.size();
-        let capacity = self.tuning.share(size);
         let mut tiled = Vec::from_iter(pieces.map(|piece| TiledPiece::new(piece, capacity)));
         assert!(tiled.iter().all(|piece| piece.peer < size && piece.peer != self.rank()));
         tiled.sort_by_key(|piece| (piece.peer + size - self.rank()) % size);
@@ -142,9 +208,9 @@ impl Node {
     /// Compares `header` with the other ranks', and moves the `pieces` of all `fields` if they are equal.
     ///
     /// # Safety
-    /// This node has [cut](Self::cut_pieces) the pieces. Ranks that pass equal headers pass matching pieces, and the same
-    /// number of fields, from 1 to [`Fields::MAX`]. The pieces can be read in the sources and written in the destinations, which
-    /// overlap no other array.
+    /// This node has [cut](Self::cut_pieces) the pieces. Ranks that pass equal headers pass matching pieces of one spread, and the same
+    /// number of fields, from 1 to [`Fields::MAX`]. The pieces can be read in the sources and written in the destinations.
+    /// No byte that is written is part of another piece, or is read.
     pub unsafe fn move_pieces(
         &mut self,
         header: &Header,
@@ -181,7 +247,7 @@ impl Node {
         self.is_lender.clear();
         for rank in 0..self.size() {
             // SAFETY: equal headers mean as many fields, so every rank has written an opening there.
-            let opening = unsafe { self.opening_of(rank, fields).read() };
+            let opening = unsafe { self.opening_of(rank, pieces, fields).read() };
             rounds = rounds.max(opening.rounds);
             self.is_lender.push(opening.first_loan != Loan::NONE);
         }
@@ -209,7 +275,7 @@ impl Node {
 
     /// Writes this rank's payload for the first step, and returns whether it lends its sources.
     fn open(&mut self, pieces: &NodePieces, fields: Fields) -> bool {
-        let opening = self.outbox(Opening::payload_len(fields.count())).cast::<Opening>();
+        let opening = self.outbox(pieces.opening_len(fields)).cast::<Opening>();
         let lend = |(field, &source): (usize, &*const u8)| {
             let Some(loan) = self.peers.lend_in_place(source, 0..self.size()) else { return false };
             // SAFETY: the outbox is aligned, and has room for a loan of each field.
@@ -229,8 +295,8 @@ impl Node {
     }
 
     /// Where the payload of `rank` is, after the first step.
-    fn opening_of(&self, rank: usize, fields: Fields) -> *const Opening {
-        self.inbox(rank, Opening::payload_len(fields.count())).cast()
+    fn opening_of(&self, rank: usize, pieces: &NodePieces, fields: Fields) -> *const Opening {
+        self.inbox(rank, pieces.opening_len(fields)).cast()
     }
 
     /// Copies this rank's own piece, and those of the ranks that have lent their sources.
@@ -250,8 +316,9 @@ impl Node {
             }
             for piece in pieces.incoming.iter().filter(|piece| self.is_lender[piece.peer]) {
                 // SAFETY: a lender has written a loan for each field, which stays until this rank's next step.
-                let loan =
-                    unsafe { Opening::loan(self.opening_of(piece.peer, fields), field).read() };
+                let loan = unsafe {
+                    Opening::loan(self.opening_of(piece.peer, pieces, fields), field).read()
+                };
                 let source = self.peers.access(piece.peer, loan)?;
                 let src = source.in_place().expect("it was lent in place");
                 // SAFETY: the lender's matching piece lies in that source, which the access or the visit keeps mapped.
@@ -264,13 +331,36 @@ impl Node {
     /// # Safety
     /// The outgoing pieces can be read in the sources, and were cut by this node.
     unsafe fn pack_round(&self, pieces: &NodePieces, fields: Fields, round: usize) {
-        for piece in &pieces.outgoing {
+        for (index, piece) in pieces.outgoing.iter().enumerate() {
+            let room = match pieces.compartments {
+                None => self.fastboxes.with(piece.peer),
+                Some(compartments) => {
+                    let payload = self.outbox(compartments.payload_len());
+                    // SAFETY: the outbox is aligned, and has a label and a compartment for each outgoing piece.
+                    unsafe { Compartments::label(payload, index).cast_mut().write(piece.peer) };
+                    payload.wrapping_add(compartments.offset_of(index))
+                }
+            };
             for PlacedTile { field, copy, offset } in piece.tiles_in(round, fields.count()) {
-                let packed = self.fastboxes.with(piece.peer).wrapping_add(offset);
-                // SAFETY: the caller lets us read the tile, and a round's tiles fit in the fastbox, which this rank holds.
+                let packed = room.wrapping_add(offset);
+                // SAFETY: the caller lets us read the tile, and a round's tiles fit in the room, which only this rank is using.
                 unsafe { copy_box(&copy.packing(), fields.sources[field], packed, Stores::Cached) };
             }
         }
+    }
+
+    /// Where a `sender` has packed its tiles for this rank.
+    ///
+    /// # Safety
+    /// It packed a round of a piece for this rank before the last step.
+    unsafe fn tiles_from(&self, sender: usize, pieces: &NodePieces) -> *const u8 {
+        let Some(compartments) = pieces.compartments else { return self.fastboxes.with(sender) };
+        let payload = self.inbox(sender, compartments.payload_len());
+        // SAFETY: the labels lie in the payload, and the sender has written all up to this rank's.
+        let is_ours =
+            |&index: &usize| unsafe { Compartments::label(payload, index).read() } == self.rank();
+        let index = (0..compartments.count).find(is_ours).expect("the pieces match");
+        payload.wrapping_add(compartments.offset_of(index))
     }
 
     /// # Safety
@@ -284,8 +374,10 @@ impl Node {
         stores: Stores,
     ) {
         for piece in pieces.incoming.iter().filter(|piece| !self.is_lender[piece.peer]) {
+            // SAFETY: the caller has promised that the sender has packed this round.
+            let tiles = unsafe { self.tiles_from(piece.peer, pieces) };
             for PlacedTile { field, copy, offset } in piece.tiles_in(round, fields.count()) {
-                let packed = self.fastboxes.with(piece.peer).wrapping_add(offset);
+                let packed = tiles.wrapping_add(offset);
                 // SAFETY: the sender has packed the same tile there, and the caller lets us write it.
                 unsafe { copy_box(&copy.unpacking(), packed, fields.destinations[field], stores) };
             }

@@ -138,10 +138,16 @@ impl Steps for Part {
 
     fn step(&mut self, library: Library<Way>, number: u64, timer: &mut Timer) -> Verdict {
         self.fill(number);
-        timer.communicate(|| match library {
-            Library::Ours => self.ours.write(&self.path, &self.field),
-            Library::Mpi(way) => Ok(self.write_from_one_rank(way)?),
+        // A failure, as on a full disk, must not end the job before the file is removed.
+        let mut written = Ok(());
+        timer.communicate(|| {
+            written = match library {
+                Library::Ours => self.ours.write(&self.path, &self.field),
+                Library::Mpi(way) => self.write_from_one_rank(way).map_err(Into::into),
+            };
+            Ok(())
         });
+        written?;
         self.check_file(number)
     }
 }
