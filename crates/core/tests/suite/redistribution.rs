@@ -340,7 +340,7 @@ fn mpi_tiny_tiles_split_runs_and_cells() {
 
 #[test]
 fn mpi_long_pieces_for_few_ranks_arrive_in_compartments() {
-    const RANKS: usize = 10;
+    const RANKS: usize = 13;
     const CELLS: usize = 3000;
     allcomm_launch::Job::new(RANKS).test(|| {
         let world = allcomm::init_with(Config::new().chunk_size(16 << 10)).unwrap();

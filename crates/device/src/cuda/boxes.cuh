@@ -2,7 +2,7 @@
 
 constexpr int BOX_AXES = 5;
 constexpr unsigned EDGE = 32;  // of the squares in which a box is transposed
-constexpr unsigned AT_ONCE = 4;
+constexpr unsigned AT_ONCE = 4;  // words for each thread, so that a block of 256 threads takes a square
 
 struct StridedCopy {
   const char* src;
@@ -51,36 +51,48 @@ template <typename Word, typename Index> __device__ __forceinline__ void copy_ea
   }
 }
 
-// A block for each square. It reads along the last axis but one, and writes along the last.
-template <typename Word> __device__ __forceinline__ void transpose_squares(const StridedCopy& copy, uint4* shared) {
+// A block for each square, with AT_ONCE of its words for each thread. It reads along the last axis but one, and writes along the last.
+template <typename Word, typename Index> __device__ __forceinline__ void transpose_squares(const StridedCopy& copy, uint4* shared) {
   constexpr int ACROSS = BOX_AXES - 2, DOWN = BOX_AXES - 1;
+  constexpr unsigned WARPS = EDGE / AT_ONCE;
   // The extra column keeps a column's words in different banks.
   Word (*square)[EDGE + 1] = (Word (*)[EDGE + 1])shared;
-  const u64 squares_across = (copy.lens[ACROSS] + EDGE - 1) / EDGE, squares_down = (copy.lens[DOWN] + EDGE - 1) / EDGE;
+  const Index squares_across = (copy.lens[ACROSS] + EDGE - 1) / EDGE, squares_down = (copy.lens[DOWN] + EDGE - 1) / EDGE;
   const u64 squares = copy.lens[0] * copy.lens[1] * copy.lens[2] * squares_across * squares_down;
-  const unsigned lane = threadIdx.x % EDGE;
+  const unsigned lane = threadIdx.x % EDGE, warp = threadIdx.x / EDGE;
 #pragma unroll 1
-  for (u64 number = blockIdx.x; number < squares; number += gridDim.x) {
+  for (u64 next = blockIdx.x; next < squares; next += gridDim.x) {
+    const Index number = next;
     const u64 top = number % squares_down * EDGE, left = number / squares_down % squares_across * EDGE;
     const char* src = copy.src + top * copy.src_strides[DOWN] + left * copy.src_strides[ACROSS];
     char* dst = copy.dst + top * copy.dst_strides[DOWN] + left * copy.dst_strides[ACROSS];
-    seek<ACROSS, u64>(copy, number / squares_down / squares_across, src, dst);
+    seek<ACROSS, Index>(copy, number / squares_down / squares_across, src, dst);
     const unsigned height = min(copy.lens[DOWN] - top, (u64)EDGE), width = min(copy.lens[ACROSS] - left, (u64)EDGE);
-#pragma unroll 4
-    for (unsigned row = threadIdx.x / EDGE; row < height && lane < width; row += blockDim.x / EDGE)
-      square[row][lane] = *(const Word*)(src + row * copy.src_strides[DOWN] + lane * copy.src_strides[ACROSS]);
+    // A thread outside the square reads a word at its edge, so that no branch comes between the loads.
+    src += min(lane, width - 1) * copy.src_strides[ACROSS];
+    Word values[AT_ONCE];
+#pragma unroll
+    for (unsigned turn = 0; turn < AT_ONCE; turn++)
+      values[turn] = *(const Word*)(src + min(warp + turn * WARPS, height - 1) * copy.src_strides[DOWN]);
+#pragma unroll
+    for (unsigned turn = 0; turn < AT_ONCE; turn++) square[warp + turn * WARPS][lane] = values[turn];
     __syncthreads();
-#pragma unroll 1
-    for (unsigned column = threadIdx.x / EDGE; column < width && lane < height; column += blockDim.x / EDGE)
-      *(Word*)(dst + lane * copy.dst_strides[DOWN] + column * copy.dst_strides[ACROSS]) = square[lane][column];
+#pragma unroll
+    for (unsigned turn = 0; turn < AT_ONCE; turn++) {
+      const unsigned column = warp + turn * WARPS;
+      if (column < width && lane < height)
+        *(Word*)(dst + lane * copy.dst_strides[DOWN] + column * copy.dst_strides[ACROSS]) = square[lane][column];
+    }
     __syncthreads();
   }
 }
 
 template <typename Word> __device__ __forceinline__ void copy_strided_as(const StridedCopy& copy, uint4* shared) {
   const u64 words = copy.lens[0] * copy.lens[1] * copy.lens[2] * copy.lens[3] * copy.lens[4];
-  if (copy.transposes) transpose_squares<Word>(copy, shared);
-  else if (words >> 32 == 0) copy_each_word<Word, unsigned>(copy, words);
+  const bool is_short = words >> 32 == 0;
+  if (copy.transposes && is_short) transpose_squares<Word, unsigned>(copy, shared);
+  else if (copy.transposes) transpose_squares<Word, u64>(copy, shared);
+  else if (is_short) copy_each_word<Word, unsigned>(copy, words);
   else copy_each_word<Word, u64>(copy, words);
 }
 

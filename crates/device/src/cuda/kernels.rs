@@ -126,10 +126,17 @@ impl Geometry {
                 batch.guard,
                 batch.pieces.iter().map(|piece| piece.bytes.div_ceil(VECTOR)),
             ),
-            Kernel::Strided(batch) => Self::looping(
-                batch.guard,
-                batch.copies.iter().map(|copy| copy.words().div_ceil(WORDS_IN_A_SQUARE / THREADS)),
-            ),
+            Kernel::Strided(batch) => {
+                let at_once = WORDS_IN_A_SQUARE / THREADS;
+                let turns = batch.copies.iter().map(|copy| copy.words().div_ceil(at_once));
+                let geometry = Self::looping(batch.guard, turns);
+                if batch.guard.board.is_null() {
+                    return geometry;
+                }
+                // Each thread has several loads in flight, so fewer blocks keep the memory busy.
+                let most = GUARDED_BLOCKS / at_once / geometry.rows.clamp(1, at_once);
+                Self { blocks: geometry.blocks.min(most), ..geometry }
+            }
             Kernel::Faces(batch) => {
                 let fields = batch.fields.count as usize;
                 Self::looping(batch.guard, batch.faces.iter().map(|face| face.cells * fields))

@@ -19,8 +19,9 @@ use allcomm_types::units::CACHE_LINE;
 use crate::node::{Header, Node, Verdict, Wait};
 use crate::peer_memory::Loan;
 
-/// Compartments must hold this many times as much as fastboxes, to make up for their lines crossing between cores twice.
-const COMPARTMENT_GAIN: usize = 4;
+/// Compartments must hold this many times as much as fastboxes, to make up for their lines crossing between cores twice. At five
+/// times, on 16 Xeon cores, they lose a tenth.
+const COMPARTMENT_GAIN: usize = 6;
 
 /// How all ranks' pieces are spread. Every rank of a node has the same.
 #[derive(Clone, Copy, Debug)]
