@@ -367,6 +367,21 @@ fn mpi_long_pieces_for_few_ranks_arrive_in_compartments() {
     });
 }
 
+/// Each rank has more peers than get short messages of their own.
+#[test]
+fn short_pieces_for_many_ranks_arrive() {
+    const RANKS: usize = 12;
+    on_host_routes(RANKS, |world| {
+        let own = world.rank()..world.rank() + 1;
+        let row = Block::new([own.clone(), 0..RANKS]);
+        let mut plan = Redistribution::new(&world, row, Block::new([0..RANKS, own])).unwrap();
+        let value = |row: usize, column: usize| RANKS * row + column;
+        let mut column = [0; RANKS];
+        plan.forward(&from_fn::<_, RANKS, _>(|at| value(world.rank(), at)), &mut column).unwrap();
+        assert_eq!(column, from_fn(|at| value(at, world.rank())));
+    });
+}
+
 fn on_gpus(settings: &[Setting], rounds: u64, cells: usize) {
     for &setting in settings {
         setting.run(Config::new(), |world| {

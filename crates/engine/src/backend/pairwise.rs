@@ -11,7 +11,7 @@ use allcomm_types::units::whole_lines;
 use allcomm_types::{Reduction, Result};
 
 /// The bytes of the longest message, which are within MPI's `int` counts.
-const MAX_MESSAGE: usize = 1 << 30;
+pub(crate) const MAX_MESSAGE: usize = 1 << 30;
 
 /// A library that moves bytes, and the arithmetic for the memory that it moves them in. Operations take effect in order,
 /// except that the transfers between two flushes run together.

@@ -5,8 +5,10 @@ use std::iter::empty;
 use allcomm_shm::{Fields, Verdict};
 use allcomm_types::Result;
 
+use super::messages;
 use super::schedule::Schedule;
 use crate::engine::calls::Engine;
+use crate::engine::scratch::Site;
 use crate::model::call::Call;
 use crate::model::describe::Work;
 use crate::model::outcome::{Moved, Outcome};
@@ -25,15 +27,19 @@ pub(crate) unsafe fn run(
     schedule: &Schedule,
     fields: Fields,
 ) -> Outcome<()> {
-    if schedule.near.is_none() {
-        // SAFETY: the caller vouches for the pieces and the fields.
-        return unsafe {
-            schedule.far.run(engine, call, work, fields, schedule.own_copies(fields))
-        };
-    }
     if !engine.host.is_on(Route::Shm) {
-        // SAFETY: the caller vouches for the pieces and the fields.
-        unsafe { schedule.far.run(engine, call, work, fields, empty()) }?;
+        // SAFETY: the route has a network, and the caller vouches for the pieces and the fields.
+        unsafe {
+            if messages::suit(&schedule.far, fields) {
+                messages::run(engine, call, work, &schedule.far, fields)?;
+            } else {
+                schedule.far.run(engine, call, work, fields, empty())?;
+            }
+        }
+    }
+    if schedule.near.is_none() {
+        // SAFETY: the caller vouches for the rank's own piece, and the ranks have agreed.
+        return Ok(unsafe { Site::Host.copy_boxes(schedule.own_copies(fields)) }?);
     }
     // SAFETY: the route has shared memory, and the caller vouches for the pieces and the fields.
     if unsafe { run_in_node(engine, call, schedule, fields) }? == Verdict::Differed {

@@ -20,7 +20,8 @@
 //! | the piece goes | how | where |
 //! |---|---|---|
 //! | to a rank of the same node | in one copy from a shared array or a thread's, and else in tiles through shared memory | `host`, and `shm/src/collectives/pieces.rs` |
-//! | to another node | packed, in one varying all-to-all on the host route | `packed` |
+//! | to another node | as a message of its own, unless a rank has very many peers, or many for short pieces | `messages` |
+//! | to another node otherwise | packed, in one varying all-to-all on the host route | `packed` |
 //! | between threads on one GPU | in one kernel that reads the sender's array | `gpu` |
 //! | between any other GPU arrays | packed by a kernel, in one varying all-to-all on the device route | `packed` |
 //!
@@ -32,6 +33,8 @@ pub(crate) mod block;
 mod coverage;
 
 mod packed;
+
+mod messages;
 
 pub(crate) mod schedule;
 

@@ -20,6 +20,8 @@ pub(super) struct PackedPieces {
     pub incoming: Vec<Piece>,
     /// The [`packed_size`] of the largest such piece of any rank.
     pub largest: usize,
+    /// No rank has more such pieces in either list.
+    pub most_peers: usize,
 }
 
 /// The room that one field of a `piece` takes.
@@ -27,7 +29,8 @@ pub(super) fn packed_size(piece: &Piece) -> usize {
     piece.copy.bytes().next_multiple_of(ALIGNMENT)
 }
 
-fn total_size(pieces: &[Piece], fields: usize) -> usize {
+/// The room that so many `fields` of all the `pieces` take.
+pub(super) fn total_size(pieces: &[Piece], fields: usize) -> usize {
     pieces.iter().map(packed_size).fold(0, usize::saturating_add).saturating_mul(fields)
 }
 

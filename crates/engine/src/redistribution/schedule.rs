@@ -66,11 +66,14 @@ impl Schedule {
             incoming.iter().copied().partition(is_near);
 
         let largest_of = |pieces: &[Piece]| pieces.iter().map(packed_size).max().unwrap_or(0);
-        let [largest_near, largest_far, most_receivers] = engine.greatest_of_all([
-            largest_of(&near_outgoing),
-            largest_of(&far_outgoing),
-            near_outgoing.len(),
-        ])?;
+        let [largest_near, largest_far, most_receivers, most_far, most_peers] = engine
+            .greatest_of_all([
+                largest_of(&near_outgoing),
+                largest_of(&far_outgoing),
+                near_outgoing.len(),
+                far_outgoing.len().max(far_incoming.len()),
+                outgoing.len().max(incoming.len()),
+            ])?;
         let largest = largest_near.max(largest_far);
         let within_node =
             |piece: Piece| Piece { peer: topology.local_rank_of(piece.peer), ..piece };
@@ -91,11 +94,12 @@ impl Schedule {
         Ok(Self {
             own,
             bytes: with_others.saturating_add(own.map_or(0, |own| own.bytes())),
-            with_all: PackedPieces { outgoing, incoming, largest },
+            with_all: PackedPieces { outgoing, incoming, largest, most_peers },
             far: PackedPieces {
                 outgoing: far_outgoing,
                 incoming: far_incoming,
                 largest: largest_far,
+                most_peers: most_far,
             },
             near,
         })

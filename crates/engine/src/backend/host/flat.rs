@@ -25,7 +25,7 @@ use crate::transport::comm::Comm;
 pub(super) struct Flat {
     agreement: PairAgreement,
     /// It is `None` before the route is set up, when only headers travel.
-    network: Option<Network>,
+    pub network: Option<Network>,
     /// The algorithms for nodes, with each rank as a node of its own. They serve the calls that would otherwise take a
     /// message for each rank, and the first of those makes this.
     two_level: Option<Box<TwoLevel>>,

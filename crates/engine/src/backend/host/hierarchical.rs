@@ -27,7 +27,7 @@ use crate::progress::waits::waiter::{Waiter, waited};
 pub(super) struct Hierarchical {
     agreement: NodeAgreement,
     two_level: TwoLevel,
-    network: Network,
+    pub network: Network,
 }
 
 impl Hierarchical {

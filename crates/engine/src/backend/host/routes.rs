@@ -11,6 +11,8 @@ use super::agreement::payloads::Payloads;
 use super::flat::Flat;
 use super::hierarchical::Hierarchical;
 use super::network::Network;
+use super::transfers::Among;
+use crate::backend::pairwise::Wire;
 use crate::backend::segments::{share_among_threads, share_memory};
 use crate::model::call::digest;
 use crate::model::mismatch::unlike_calls;
@@ -145,6 +147,21 @@ impl Host {
             HostBackend::Hierarchical(hierarchical) => Some(hierarchical.node_mut()),
             HostBackend::Flat(_) => None,
         }
+    }
+
+    /// Lets `transfer` send and receive among all ranks, inside a call on which they have agreed. The route has been set up, and
+    /// is not `shm`.
+    pub fn with_wire(
+        &mut self,
+        waiter: &mut Waiter,
+        transfer: impl FnOnce(&mut dyn Wire) -> Result<()>,
+    ) -> Result<()> {
+        let network = match &mut self.backend {
+            HostBackend::Shm(_) => None,
+            HostBackend::Flat(flat) => flat.network.as_mut(),
+            HostBackend::Hierarchical(hierarchical) => Some(&mut hierarchical.network),
+        };
+        transfer(&mut network.expect("the route has a network").transfers(Among::AllRanks, waiter))
     }
 
     /// Whether the route can take the scan of `plan` in place.
