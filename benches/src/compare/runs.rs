@@ -359,7 +359,8 @@ fn transposes_and_ffts() -> Vec<Run> {
         transposes("on the GPU as threads", 4, "--memory device --threads 4 --grids 128,256");
     runs.push(on_gpu.needing_gpu().without_mpirun());
     runs.extend(["64", "128", "96x80x50"].map(|grid| Run::spectral(grid, 16)));
-    runs.push(Run::bench("Checkpoints", "a grid", 16, "checkpoint --sizes 1GiB --folder ."));
+    let checkpoint = Run::bench("Checkpoints", "a grid", 16, "checkpoint --sizes 1GiB --folder .");
+    runs.push(checkpoint.with_variable(SINGLE_THREADED));
     runs
 }
 
