@@ -239,6 +239,18 @@ unsafe fn transpose_square(cell: impl Size, square: Square, next: Cursor) {
         unsafe { copy_short(src, dst, cell.get()) };
     };
     let in_strips = down.len - down.len % strip;
+    // The strips fetch the start of each line's worth, which misses the end of a row that is not aligned.
+    for row in 0..down.len {
+        let first = next.at(down, row);
+        prefetch_near(first.at(across, across.len - 1).src.wrapping_add(cell.get() - 1));
+        if row >= in_strips && across.src_stride < CACHE_LINE {
+            prefetch_run(first.src, across.len * across.src_stride);
+        }
+    }
+    for column in 0..across.len {
+        let last = next.at(across, column).at(down, down.len - 1);
+        prefetch_to_write(last.dst.wrapping_add(cell.get() - 1), 1);
+    }
     for top in (0..in_strips).step_by(strip) {
         for column in 0..across.len {
             // The strip's rows take turns at having a line fetched.

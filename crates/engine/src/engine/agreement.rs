@@ -32,6 +32,17 @@ impl Engine {
         local.map_err(Stop::Refused)
     }
 
+    /// Agrees on a `call` on device arrays, for which this rank has the `local` outcome. Returns whether all ranks wait for it.
+    pub fn agree_on_waiting<T>(
+        &mut self,
+        call: &Call,
+        local: &Result<T>,
+        terms: &dyn Display,
+    ) -> Outcome<bool> {
+        let modes = self.agree_with(Check::Always, call, local.as_ref().err(), terms)?;
+        Ok(modes == Modes::Alike && call.mode == Mode::Blocking)
+    }
+
     /// Makes an error in any rank's `local` outcome, at the end of a `collective`, an error on all. It is a call of its own.
     pub fn all_ok<T>(&mut self, collective: Collective, local: Result<T>) -> Result<T> {
         let call = Call::bare(collective);

@@ -27,16 +27,23 @@ pub(crate) unsafe fn run(
     schedule: &Schedule,
     fields: Fields,
 ) -> Outcome<()> {
-    if engine.devices().is_none() {
-        let checked = Site::of(&engine.member, work.device).map(drop);
-        engine.agree(call, checked, &work.terms)?;
-    }
+    set_up_route(engine, call, &work)?;
     if engine.set_up_devices()?.lets_kernels_read_peers() {
         // SAFETY: the caller vouches for the schedule and the fields, and the route has said that it serves.
         return unsafe { read_peers(engine, call, work, schedule, fields) };
     }
     // SAFETY: the caller vouches for the pieces and the fields.
     unsafe { schedule.with_all.run(engine, call, work, fields, schedule.own_copies(fields)) }
+}
+
+/// Agrees on `call` and sets up the device route, if this is the communicator's first call on a GPU.
+pub(super) fn set_up_route(engine: &mut Engine, call: &Call, work: &Work) -> Outcome<()> {
+    if engine.devices().is_none() {
+        let checked = Site::of(&engine.member, work.device).map(drop);
+        engine.agree(call, checked, &work.terms)?;
+        engine.set_up_devices()?;
+    }
+    Ok(())
 }
 
 /// Has one kernel copy all of this rank's incoming pieces from their senders' arrays.

@@ -23,6 +23,7 @@
 //! | to another node | as a message of its own, unless a rank has very many peers, or many for short pieces | `messages` |
 //! | to another node otherwise | packed, in one varying all-to-all on the host route | `packed` |
 //! | between threads on one GPU | in one kernel that reads the sender's array | `gpu` |
+//! | between processes on one GPU, in a short blocking call | as on the host, between copies of the whole arrays | `through_host` |
 //! | between any other GPU arrays | packed by a kernel, in one varying all-to-all on the device route | `packed` |
 //!
 //! The sender does any transposing of a piece that is packed, so the receiver only copies rows. The modules below are listed
@@ -43,6 +44,8 @@ pub(crate) mod ways;
 pub(crate) mod host;
 
 pub(crate) mod gpu;
+
+mod through_host;
 
 pub(crate) mod transfer;
 

@@ -49,6 +49,8 @@ pub(crate) struct Schedule {
     pub(super) near: Option<NodePieces>,
     /// The bytes of one field that the rank reads or those that it writes, whichever are more.
     pub bytes: usize,
+    /// Those that it writes.
+    pub(super) written: usize,
 }
 
 impl Schedule {
@@ -93,6 +95,7 @@ impl Schedule {
         let with_others = bytes_of(&outgoing).max(bytes_of(&incoming));
         Ok(Self {
             own,
+            written: bytes_of(&incoming).saturating_add(own.map_or(0, |own| own.bytes())),
             bytes: with_others.saturating_add(own.map_or(0, |own| own.bytes())),
             with_all: PackedPieces { outgoing, incoming, largest, most_peers },
             far: PackedPieces {

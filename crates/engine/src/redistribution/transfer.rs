@@ -7,6 +7,8 @@ use allcomm_shm::Fields;
 use allcomm_types::plan::{Pattern, Plan};
 use allcomm_types::{Error, Layout, Result};
 
+use super::schedule::Schedule;
+use super::through_host::{self, HostCopies};
 use super::ways::Way;
 use super::{gpu, host};
 use crate::engine::calls::Engine;
@@ -23,6 +25,7 @@ pub(crate) struct Transfer {
     destinations: Vec<*mut u8>,
     /// The copies of the arrays that are strided, or whose type doesn't take all bit patterns.
     copies: Vec<Packings>,
+    on_host: HostCopies,
 }
 
 // SAFETY: the addresses are used only for the call that lists them, whose arrays are `Send` if it runs on another thread.
@@ -168,7 +171,9 @@ impl Transfer {
         let outcome = unsafe {
             match work.device {
                 None => host::run(engine, call, *work, schedule, fields),
-                Some(_) => gpu::run(engine, call, *work, schedule, fields),
+                Some(_) => {
+                    run_on_gpu(engine, call, *work, way, schedule, fields, &mut self.on_host)
+                }
             }
         };
         for mut copy in self.copies.drain(..) {
@@ -179,5 +184,28 @@ impl Transfer {
         }
         engine.count_as(work.plan.block);
         outcome
+    }
+}
+
+/// # Safety
+/// The needs of [`gpu::run`] are met. The `fields` have the layouts of the `way`, whose `schedule` this is, and all of them is lent.
+unsafe fn run_on_gpu(
+    engine: &mut Engine,
+    call: &Call,
+    work: Work,
+    way: &Way,
+    schedule: &Schedule,
+    fields: Fields,
+    on_host: &mut HostCopies,
+) -> Outcome<()> {
+    gpu::set_up_route(engine, call, &work)?;
+    // SAFETY: the caller vouches for the fields and the schedule, and the call suits the host if it is tried there.
+    unsafe {
+        if through_host::suits(engine, way, fields.count())
+            && on_host.run(engine, call, work, way, schedule, fields)?
+        {
+            return Ok(());
+        }
+        gpu::run(engine, call, work, schedule, fields)
     }
 }

@@ -25,6 +25,18 @@ pub(crate) struct Way {
     pub destination: Layout,
     /// The pieces lie in arrays of those shapes. It is an error if the plan can't run this way.
     pub schedule: Result<Schedule>,
+    /// No rank's source or destination has more bytes.
+    pub largest_array: usize,
+}
+
+impl Way {
+    pub fn source_bytes(&self) -> usize {
+        self.source.len() * self.element.size()
+    }
+
+    pub fn destination_bytes(&self) -> usize {
+        self.destination.len() * self.element.size()
+    }
 }
 
 /// Both directions of a redistribution, on one rank.
@@ -86,14 +98,23 @@ impl Ways {
                     Pieces::between(rank, &wants, &haves, element.size()),
                 )?),
             };
+        let [largest_array] =
+            engine.greatest_of_all([had.len().max(wanted.len()) * element.size()])?;
         Ok(Self {
             forward: Way {
                 element,
                 source: had.clone(),
                 destination: wanted.clone(),
                 schedule: Ok(forward),
+                largest_array,
             },
-            backward: Way { element, source: wanted, destination: had, schedule: backward },
+            backward: Way {
+                element,
+                source: wanted,
+                destination: had,
+                schedule: backward,
+                largest_array,
+            },
         })
     }
 
