@@ -44,15 +44,15 @@ impl<const N: usize> Block<N> {
         Self { raw: self.raw.in_order(Order::Fortran) }
     }
 
-    /// Gives the array so many more cells on both sides of each axis, as a [halo's](crate::Grid::halo) fields have. They are
-    /// neither read nor written.
+    /// Gives the array so many more cells on both sides of each axis, as a [halo's](crate::Grid::halo) fields have. They
+    /// keep their values.
     pub fn ghosts(mut self, width: impl Width<N>) -> Self {
         self.raw.ghosts = width.by_axis().into();
         self
     }
 
-    /// Gives the array so many more cells at the end of each axis, after any ghosts, as a real FFT in place needs. They are
-    /// neither read nor written.
+    /// Gives the array so many more cells at the end of each axis, after any ghosts, as a real FFT in place needs. They
+    /// keep their values.
     pub fn padding(mut self, cells: impl Width<N>) -> Self {
         self.raw.padding = cells.by_axis().into();
         self

@@ -41,7 +41,7 @@ use crate::request::Request;
 /// [`SharedArray`](crate::SharedArray) or a thread's array is read in place, which saves a copy.
 ///
 /// Each call is a collective of the plan's communicator, which the plan keeps open. The ranks compare the plan, the direction and
-/// the number of fields, and a call that is refused writes nothing. A call allocates only if it has more fields than any before it,
+/// the number of fields, and a call that is refused writes nothing. A call on host arrays allocates only if it has more fields than any before it,
 /// or copies an array whole. It does that to a strided view, and to a host destination of a type such as `bool`, in which not all
 /// bits are a value.
 pub struct Redistribution<T: Plain> {

@@ -9,7 +9,8 @@ use allcomm_types::{Error, Layout, Order, Result, lock, zeroed_vec};
 
 use super::handle::{Gathering, Halo, Interior};
 use crate::engine::calls::Engine;
-use crate::model::buffer::{Place, Raw};
+use crate::migration::itinerary::total;
+use crate::model::buffer::{Place, Raw, extents_overlap};
 use crate::model::call::Call;
 use crate::model::collective::Collective;
 use crate::model::describe::{Terms, Work};
@@ -152,12 +153,10 @@ impl Halo {
             }
             &Interior::First(count) => {
                 let counts = engine.gather_from_all(count)?;
-                let total_of =
-                    |counts: &[usize]| counts.iter().copied().fold(0, usize::saturating_add);
-                let cells = total_of(&counts[..rank])..total_of(&counts[..=rank]);
+                let cells = total(&counts[..rank])..total(&counts[..=rank]);
                 let owned =
                     Block { padding: vec![self.layout.len() - count], ..Block::new(vec![cells]) };
-                Ok((owned, Layout::new([total_of(&counts)], Order::C)))
+                Ok((owned, Layout::new([total(&counts)], Order::C)))
             }
             Interior::ByIds(_) => Err(Stop::Refused(Error::invalid(
                 "the cells of a halo by ids have no global order; move them and their ids with a Migration, to one \
@@ -178,10 +177,10 @@ impl Halo {
     /// # Safety
     /// Both are aligned, as described and of the halo's type, and can be read.
     unsafe fn apart_on_host<'a>(&self, src: Raw<'a>, dst: Raw<'a>) -> Result<[OnHost<'a>; 2]> {
-        let end = |array: &Raw| array.address.addr() + array.len * self.element.size();
+        let size = self.element.size();
         let overlap = src.place == Place::Host
             && dst.place == Place::Host
-            && src.address.addr().max(dst.address.addr()) < end(&src).min(end(&dst));
+            && extents_overlap(&src.extent(size), &dst.extent(size));
         // SAFETY: the caller lends both arrays to read.
         unsafe {
             Ok([

@@ -2,7 +2,7 @@
 
 use allcomm_types::{Datatype, Error, Layout, Order, Result};
 
-use crate::model::buffer::{Place, Raw};
+use crate::model::buffer::{Place, Raw, extents_overlap};
 
 /// An array as items, which lie along its first axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +79,7 @@ pub(super) fn expect_apart(element: Datatype, src: &Raw, dst: &Raw) -> Result<()
     }
     let read = src.extent(element.size());
     let written = dst.extent(element.size());
-    if read.start.max(written.start) < read.end.min(written.end) {
+    if extents_overlap(&read, &written) {
         return Err(Error::invalid(
             "the source and the destination overlap; a migration can't be done in place",
         ));

@@ -172,6 +172,12 @@ impl<'a> Raw<'a> {
     }
 }
 
+/// Whether two ranges of addresses have any in common.
+#[inline]
+pub(crate) fn extents_overlap(first: &Range<usize>, second: &Range<usize>) -> bool {
+    first.start.max(second.start) < first.end.min(second.end)
+}
+
 /// A contiguous buffer's description with its own copy of the shape, for a call that runs after its start has returned.
 pub(crate) struct OwnedRaw {
     without_shape: Raw<'static>,

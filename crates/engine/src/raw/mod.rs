@@ -11,6 +11,7 @@ mod front_end;
 mod graph;
 mod groups;
 mod info;
+mod message_end;
 mod messages;
 #[cfg(feature = "mpi")]
 mod mpi_handles;
@@ -24,7 +25,7 @@ pub use allcomm_ucx_sys::set_fallback as set_ucx_fallback;
 pub use front_end::{fail_all, timeout_of};
 pub use graph::{Capturing, Graph};
 pub use info::Info;
-pub use messages::{MessageEnd, Role};
+pub use message_end::{MessageEnd, Role};
 pub use operation::Operation;
 pub use waits::{Visitor, wait_any};
 

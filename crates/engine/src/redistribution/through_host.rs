@@ -60,7 +60,10 @@ impl HostCopies {
             });
         }
         let do_all_wait = engine.agree_on_waiting(&Call { mode, ..*call }, &site, &work.terms)?;
-        let (true, Site::Device(site)) = (do_all_wait, site?) else { return Ok(false) };
+        if !do_all_wait {
+            return Ok(false);
+        }
+        let Site::Device(site) = site? else { unreachable!("the fields are on a GPU") };
 
         let on_host = Fields { sources: &self.sources, destinations: &self.destinations };
         // SAFETY: the copies are ours, have the fields' layouts and are apart. The caller vouches for the rest.

@@ -12,7 +12,7 @@ use super::through_host::{self, HostCopies};
 use super::ways::Way;
 use super::{gpu, host};
 use crate::engine::calls::Engine;
-use crate::model::buffer::{Place, Raw};
+use crate::model::buffer::{Place, Raw, extents_overlap};
 use crate::model::call::Call;
 use crate::model::describe::{DeviceArrays, Work};
 use crate::model::outcome::Outcome;
@@ -138,8 +138,7 @@ impl Transfer {
         let sources = self.sources.iter().map(|&src| extent(src, &way.source));
         let destinations = self.destinations.iter().map(|&dst| extent(dst, &way.destination));
         for (field, written) in destinations.clone().enumerate() {
-            let overlaps =
-                |other: Range<usize>| written.start.max(other.start) < written.end.min(other.end);
+            let overlaps = |other: Range<usize>| extents_overlap(&written, &other);
             if sources.clone().chain(destinations.clone().take(field)).any(overlaps) {
                 return Err(Error::invalid(
                     "a destination overlaps another array of the call; a redistribution can't be done in place",
@@ -161,19 +160,21 @@ impl Transfer {
         way: &Way,
         work: Result<Work>,
     ) -> Outcome<()> {
-        let (Ok(work), Ok(schedule)) = (&work, &way.schedule) else {
-            self.copies.clear();
-            return engine.run(call, work);
+        let work = match work {
+            Ok(work) => work,
+            Err(error) => {
+                self.copies.clear();
+                return engine.run(call, Err(error));
+            }
         };
+        let schedule = way.schedule.as_ref().expect("a way with no schedule lists no work");
         let fields = Fields { sources: &self.sources, destinations: &self.destinations };
         // SAFETY: the listing has checked the arrays against the shapes that the pieces lie in, and their number, and that they
         // are apart. The caller vouches for the rest.
         let outcome = unsafe {
             match work.device {
-                None => host::run(engine, call, *work, schedule, fields),
-                Some(_) => {
-                    run_on_gpu(engine, call, *work, way, schedule, fields, &mut self.on_host)
-                }
+                None => host::run(engine, call, work, schedule, fields),
+                Some(_) => run_on_gpu(engine, call, work, way, schedule, fields, &mut self.on_host),
             }
         };
         for mut copy in self.copies.drain(..) {

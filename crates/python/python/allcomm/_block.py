@@ -16,7 +16,7 @@ class Block:
     C-ordered array like `whole[cells].transpose(order)`.
 
     The array has `ghosts` more cells on both sides of each axis, and then `padding` more at its
-    end. Those are given for all axes or for each global one, and are neither read nor written.
+    end. Those are given for all axes or for each global one, and keep their values.
 
     >>> block = Block([range(8, 16), range(64)], order=(1, 0), ghosts=1)
     >>> block.shape
